@@ -1,0 +1,1 @@
+"""Sangam: a serving system for diffusion language models."""

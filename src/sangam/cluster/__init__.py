@@ -1,0 +1,1 @@
+"""The control plane, KV transfer, launchers and supervision."""

@@ -1,0 +1,1 @@
+"""Request state and every scheduling rule. Standard library only: events in, decisions out."""

@@ -1,0 +1,93 @@
+"""Every setting of the engine and the cluster. Each field is a flag of `sangam serve`."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from sangam.core.errors import ConfigError
+from sangam.core.layout import MAX_WORKERS, parse_layout
+
+
+def _setting(default: Any, help: str, between: tuple[float, float] | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "between": between})
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str = _setting("demo", "A hub id, a folder, or demo.")
+    revision: str | None = _setting(None, "The branch, tag or commit of a hub model.")
+    load_format: Literal["auto", "safetensors", "dummy"] = _setting(
+        "auto", "dummy gives random weights from config.json alone."
+    )
+    device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
+        "auto", "auto is bfloat16 on a GPU; on a CPU it is float32 for models under 2B parameters."
+    )
+    max_model_len: int | None = _setting(
+        None, "Most tokens of prompt plus canvas. By default the model's limit, at most 4096.", (2, 2**17)
+    )
+    token_budget: int = _setting(4096, "The Batcher's tokens for each step (tau).", (1, 2**17))
+    max_num_seqs: int = _setting(128, "Requests at once on a worker.", (1, 4096))
+    max_pending: int = _setting(4096, "Requests that may wait; more get a 429.", (1, 2**24))
+    request_timeout: float | None = _setting(
+        None, "Seconds after which a request is given up. By default, never.", (0.001, math.inf)
+    )
+    gpu_memory_utilization: float = _setting(0.92, "The share of a GPU's memory to use.", (0.001, 1))
+    kv_cache_tokens: int | None = _setting(
+        None, "A worker's KV pool, rounded up to whole pages. By default, what memory allows.", (1, 2**31)
+    )
+    page_size: int = _setting(128, "Tokens in a KV page; a power of two.", (1, 4096))
+    enforce_eager: bool = _setting(False, "Do not use CUDA graphs.")
+    tokens_per_pass: str | None = _setting(
+        None, "With dummy weights: commit N tokens in every pass, or a random number such as 1-3."
+    )
+    layout: str | None = _setting(
+        None, "Workers by role, as in 8C, 5P3D or 5P3C. By default one colocated worker for each GPU."
+    )
+    gpus: int | None = _setting(None, "How many GPUs to use. By default, all.", (1, MAX_WORKERS))
+    worker_timeout: float = _setting(
+        10.0, "Seconds of silence after which a worker counts as dead.", (0.5, 86400)
+    )
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            _check(setting.name, getattr(self, setting.name), setting.type, setting.metadata["between"])
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
+            raise ConfigError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.page_size & (self.page_size - 1):
+            raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
+        if self.layout is not None:
+            parse_layout(self.layout)
+        if self.forced_commits is not None and self.load_format != "dummy":
+            raise ConfigError("--tokens-per-pass changes the output, so it needs --load-format dummy")
+
+    @property
+    def forced_commits(self) -> tuple[int, int] | None:
+        """The fewest and the most tokens that `tokens_per_pass` commits."""
+        if self.tokens_per_pass is None:
+            return None
+        match = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", self.tokens_per_pass)
+        low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 1 <= low <= high:
+            raise ConfigError(
+                f"--tokens-per-pass must be a count or a range such as 1-3, not {self.tokens_per_pass!r}"
+            )
+        return low, high
+
+
+def _check(name: str, value: object, annotation: Any, between: tuple[float, float] | None) -> None:
+    if get_origin(annotation) is Literal:
+        if value not in get_args(annotation):
+            choices = ", ".join(get_args(annotation))
+            raise ConfigError(f"{flag_of(name)} must be one of {choices}, not {value!r}")
+        return
+    kinds = get_args(annotation) or (annotation,)
+    if type(value) not in kinds and not (type(value) is int and float in kinds):
+        raise ConfigError(f"{flag_of(name)} must be of type {kinds[0].__name__}, not {value!r}")
+    if between and isinstance(value, int | float) and not between[0] <= value <= between[1]:
+        raise ConfigError(f"{flag_of(name)} must be between {between[0]} and {between[1]}, not {value}")

@@ -1,0 +1,95 @@
+"""Finds a model's files, on disk or on the hub, and reads its description. Needs no torch."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sangam.core.errors import ConfigError
+from sangam.core.settings import Settings
+from sangam.models.families import FAMILIES, Family, spec_from_config
+from sangam.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+DEMO_FOLDER = Path(__file__).resolve().parents[1] / "data" / "demo"
+DEFAULT_MAX_MODEL_LEN = 4096
+# Never code or pickles.
+_TEXT_FILES = ["*.json", "merges.txt", "chat_template.jinja"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    spec: ModelSpec
+    max_model_len: int
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.spec.architecture]
+
+
+def open_checkpoint(settings: Settings) -> Checkpoint:
+    """Read the model that `settings` names, downloading it if need be."""
+    folder = DEMO_FOLDER if settings.model == "demo" else Path(settings.model).expanduser()
+    on_hub = not _is_folder(folder)
+    if on_hub:
+        folder = _download(settings, _TEXT_FILES)
+    # The config comes first, so that an unsupported model is refused before gigabytes arrive.
+    spec = spec_from_config(read_json(folder / "config.json"))
+    if on_hub and settings.load_format != "dummy":
+        _download(settings, _WEIGHT_FILES)
+    max_model_len = settings.max_model_len or min(spec.max_positions, DEFAULT_MAX_MODEL_LEN)
+    trained = min(spec.max_positions, FAMILIES[spec.architecture].trained_length or spec.max_positions)
+    if max_model_len > trained:
+        logger.warning(
+            "Requests may have %d tokens, but this model was trained on %d: longer ones may get "
+            "worse replies. --max-model-len sets the limit.",
+            max_model_len,
+            trained,
+        )
+    return Checkpoint(folder.resolve(), spec, max_model_len)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a checkpoint's JSON files, in any Unicode encoding."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(f"{path.parent} has no {path.name}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return content
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:
+        return False
+
+
+def _download(settings: Settings, patterns: list[str]) -> Path:
+    name = settings.model
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise ConfigError(f"the model {name!r} is not a folder, a hub id such as owner/name, or demo")
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=settings.revision, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        cause = "it is gated; accept its terms on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no --revision {settings.revision}"
+    except errors.RepositoryNotFoundError:
+        cause = "the hub has no such model (a private one needs HF_TOKEN)"
+    except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        cause = " ".join(str(error).split())[:300]
+    raise ConfigError(f"the model {name!r} is not a folder and cannot be downloaded: {cause}")

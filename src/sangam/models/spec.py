@@ -1,0 +1,43 @@
+"""The shape and the conventions of a model, whatever its family."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    architecture: str  # the key of its family
+    vocab_size: int  # rows of the embedding; the tokenizer may have fewer tokens
+    hidden_size: int
+    mlp_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_eps: float
+    rope_theta: float
+    rope_in_float32: bool
+    qkv_bias: bool
+    tied_embeddings: bool
+    shifted: bool  # position i is predicted by output row i - 1
+    mask_id: int
+    eos_ids: tuple[int, ...]  # those that config.json declares; the tokenizer knows more
+    max_positions: int
+
+    @property
+    def query_size(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def kv_size(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def qkv_size(self) -> int:
+        return self.query_size + 2 * self.kv_size
+
+    @property
+    def parameters(self) -> int:
+        layer = self.hidden_size * (self.qkv_size + self.query_size + 3 * self.mlp_size + 2)
+        layer += self.qkv_size if self.qkv_bias else 0
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        return self.layers * layer + embeddings + self.hidden_size
