@@ -1,0 +1,52 @@
+"""Turns a reply's tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Sequence
+
+from sangam.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """The pieces that it returns join to the same text however the tokens were grouped.
+
+    It holds back the bytes of an unfinished character, and text that may become a stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False  # a stop string has appeared
+
+    def feed(self, token_ids: Sequence[int], last: bool = False) -> tuple[str, int]:
+        """Return the new text and how many of the tokens were used: none after a stop string is."""
+        if not self._stop:
+            return self._decode(token_ids, last), len(token_ids)
+        used = 0
+        while used < len(token_ids) and not self.stopped:
+            self._append(self._decode(token_ids[used : used + 1], last=False))
+            used += 1
+        if last and not self.stopped:
+            self._append(self._decode((), last=True))
+        safe = len(self._held) if last or self.stopped else self._start_of_possible_stop()
+        text, self._held = self._held[:safe], self._held[safe:]
+        return text, used
+
+    def _decode(self, token_ids: Sequence[int], last: bool) -> str:
+        return self._utf8.decode(self._tokenizer.to_bytes(token_ids, skip_special=True), last)
+
+    def _append(self, text: str) -> None:
+        searched = len(self._held)
+        self._held += text
+        starts = (self._held.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stop)
+        if found := [start for start in starts if start >= 0]:
+            self._held = self._held[: min(found)]
+            self.stopped = True
+
+    def _start_of_possible_stop(self) -> int:
+        for start in range(max(0, len(self._held) - max(map(len, self._stop))), len(self._held)):
+            tail = self._held[start:]
+            if any(stop.startswith(tail) for stop in self._stop):
+                return start
+        return len(self._held)

@@ -1,0 +1,153 @@
+"""Reads a checkpoint's tokenizer files as data. No code from the checkpoint is run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from sangam.core.errors import ConfigError
+from sangam.models.checkpoint import read_json
+from sangam.text.checks import quote
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Dream's tokenizer class, which is Qwen2's, keeps this pattern in code rather than in a file.
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def read_backend(folder: Path, config: dict[str, Any]) -> Tokenizer:
+    """Build the tokenizer. `config` is the content of tokenizer_config.json."""
+    if not has_tokenizer(folder):
+        raise ConfigError(f"{folder} has no tokenizer: neither tokenizer.json nor vocab.json with merges.txt")
+    added = _added_tokens(folder / "tokenizer_config.json", config)
+    if (folder / "tokenizer.json").exists():
+        backend = _from_tokenizer_json(folder / "tokenizer.json")
+    elif added:
+        backend = _from_vocab_and_merges(folder, {token.content for token in added.values()})
+    else:
+        raise ConfigError(
+            f"{folder} has no tokenizer.json, and no tokenizer_config.json with an added_tokens_decoder"
+        )
+    backend.add_tokens([token for _, token in sorted(added.items())])
+    for token_id, token in added.items():
+        if (actual := backend.token_to_id(token.content)) != token_id:
+            raise ConfigError(
+                f"{folder / 'tokenizer_config.json'} gives {quote(token.content)} the id {token_id}, "
+                f"but the vocabulary gives it {actual}"
+            )
+    return backend
+
+
+def read_named_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and so on, where the checkpoint names them."""
+    fallback = read_optional_json(folder / "special_tokens_map.json")
+    named = {}
+    for name in _NAMED_TOKENS:
+        entry = config.get(name) or fallback.get(name)
+        token = entry.get("content") if isinstance(entry, dict) else entry
+        if isinstance(token, str):
+            named[name] = token
+        elif entry is not None:
+            raise ConfigError(f"the tokenizer in {folder} has an invalid {name}: {quote(entry)}")
+    return named
+
+
+def read_chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        source: object = _read_text(folder / "chat_template.jinja")
+    else:
+        source = config.get("chat_template")
+    if isinstance(source, list):
+        defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(defaults, {}).get("template", source)
+    if source is not None and not (isinstance(source, str) and source.strip()):
+        raise ConfigError(f"the chat template in {folder} must be Jinja text, not {quote(source)}")
+    return source
+
+
+def _read_text(path: Path) -> str:
+    """Read a file in any Unicode encoding, with or without a byte-order mark."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except FileNotFoundError:
+        raise ConfigError(f"{path.parent} has no {path.name}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text: byte {error.start} is invalid") from None
+
+
+def _added_tokens(path: Path, config: dict[str, Any]) -> dict[int, AddedToken]:
+    try:
+        return {
+            int(token_id): AddedToken(
+                entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+            )
+            for token_id, entry in (config.get("added_tokens_decoder") or {}).items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ConfigError(f"{path} has an invalid added_tokens_decoder") from None
+
+
+def _from_tokenizer_json(path: Path) -> Tokenizer:
+    text = _read_text(path)
+    try:
+        backend = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ConfigError(f"{path} is not a valid tokenizer: {' '.join(str(error).split())[:200]}") from None
+    if not isinstance(backend.decoder, decoders.ByteLevel):
+        raise ConfigError(f"{path} is not a byte-level tokenizer, the only kind that Sangam reads")
+    # Settings left over from training would silently cut or pad prompts.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _from_vocab_and_merges(folder: Path, added: set[str]) -> Tokenizer:
+    vocab = read_json(folder / "vocab.json")
+    ids = {token_id for token_id in vocab.values() if type(token_id) is int}
+    if not vocab or ids != set(range(len(vocab))):
+        raise ConfigError(f"{folder / 'vocab.json'} must number its tokens from 0, each with its own id")
+    merges = _read_merges(folder / "merges.txt", vocab)
+    # A cut-off merges.txt would still load, and would give the model ids that it never saw together.
+    reachable = added | {left + right for left, right in merges}
+    for token in vocab:
+        if len(token) != 1 and token not in reachable:
+            raise ConfigError(f"{folder / 'merges.txt'} is incomplete: no line makes {quote(token)}")
+    backend = Tokenizer(models.BPE(vocab, merges))
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_QWEN2_WORDS), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _read_merges(path: Path, vocab: dict[str, int]) -> list[tuple[str, str]]:
+    merges: list[tuple[str, str]] = []
+    for number, line in enumerate(_read_text(path).splitlines(), start=1):
+        pair = line.split()
+        # Only the header is a comment: real merges begin with "#" too.
+        if not pair or (not merges and pair[0].startswith("#version")):
+            continue
+        if len(pair) != 2 or not all(token in vocab for token in (*pair, "".join(pair))):
+            raise ConfigError(f"{path}, line {number}: {quote(line)} is not a merge of tokens in vocab.json")
+        merges.append((pair[0], pair[1]))
+    return merges

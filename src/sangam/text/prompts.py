@@ -1,0 +1,97 @@
+"""Checks prompts and chats and turns them into token ids, without holding up the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
+from typing import Any, TypeVar
+
+from sangam.core.errors import RequestError
+from sangam.text.chat import parse_messages
+from sangam.text.checks import check_unicode, quote
+from sangam.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
+from sangam.text.vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+_CHARS_PER_MESSAGE = 64  # about what a template adds
+
+
+def split_prompts(prompts: object) -> list[object]:
+    """One prompt is text or a list of token ids; several are a list of those."""
+    if hasattr(prompts, "tolist"):  # an array or a tensor
+        prompts = prompts.tolist()
+    if isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral)):
+        return list(prompts)
+    return [prompts]
+
+
+class PromptEncoder:
+    """`max_tokens`, where a method takes it, refuses by its length alone what cannot possibly fit."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        # Few threads, because encoding takes a hundred times the memory of its text.
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="sangam-tokenizer")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    async def encode(self, prompts: list[object], max_tokens: int | None = None) -> list[list[int]]:
+        size = sum(len(prompt) for prompt in prompts if isinstance(prompt, str | list | tuple))
+        return await self._run(size, lambda: [self._encode_one(prompt, max_tokens) for prompt in prompts])
+
+    async def encode_chat(
+        self, messages: object, max_tokens: int | None = None, add_generation_prompt: bool = True
+    ) -> list[int]:
+        parsed = parse_messages(messages)
+        characters = sum(len(message.content) for message in parsed)
+        tokenizer = self._tokenizer_for("messages", characters, max_tokens)
+        size = characters + _CHARS_PER_MESSAGE * len(parsed)
+        return await self._run(size, lambda: tokenizer.encode_chat(parsed, add_generation_prompt))
+
+    async def decode(self, token_ids: object) -> str:
+        tokenizer = self._tokenizer_for("tokens")
+        if not isinstance(token_ids, list | tuple):
+            raise RequestError(f"`tokens` must be a list of token ids, not {quote(token_ids)}", "tokens")
+        return await self._run(len(token_ids), lambda: tokenizer.decode(self._check_ids(token_ids, "tokens")))
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= LONG_TEXT_CHARS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def _encode_one(self, prompt: object, max_tokens: int | None) -> list[int]:
+        if isinstance(prompt, str):
+            check_unicode(prompt, "prompt")
+            return self._tokenizer_for("prompt", len(prompt), max_tokens).encode(prompt)
+        if hasattr(prompt, "tolist"):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, list | tuple):
+            raise RequestError(f"`prompt` must be text or a list of token ids, not {quote(prompt)}", "prompt")
+        return self._check_ids(prompt, "prompt")
+
+    def _check_ids(self, token_ids: Sequence[Any], param: str) -> list[int]:
+        size = self._vocabulary.size
+        for token in token_ids:
+            whole = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+            if not (whole and 0 <= token < size):
+                raise RequestError(
+                    f"`{param}` must hold token ids from 0 to {size - 1}, not {quote(token)}", param
+                )
+        return list(map(int, token_ids))
+
+    def _tokenizer_for(self, param: str, characters: int = 0, max_tokens: int | None = None) -> Tokenizer:
+        tokenizer = self._vocabulary.tokenizer
+        if tokenizer is None:
+            raise RequestError(
+                "this model has dummy weights and no tokenizer, so it takes only prompts of token ids", param
+            )
+        if max_tokens is not None and characters > max_tokens * tokenizer.longest_token:
+            raise RequestError(
+                f"the prompt is too long: its {characters} characters cannot fit the maximum context "
+                f"length of {max_tokens} tokens",
+                param,
+                "context_length_exceeded",
+            )
+        return tokenizer

@@ -1,0 +1,38 @@
+"""What the front process knows about a model's tokens, with or without a tokenizer."""
+
+from dataclasses import dataclass
+
+from sangam.core.errors import ConfigError
+from sangam.models.checkpoint import Checkpoint
+from sangam.text import files
+from sangam.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer | None  # dummy weights need none
+    size: int  # ids below this may be in a prompt
+    token_limit: int  # ids below this have a token, and may be sampled
+    stop_ids: tuple[int, ...]
+
+
+def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> Vocabulary:
+    folder, size = checkpoint.folder, checkpoint.spec.vocab_size
+    tokenizer = Tokenizer(folder) if tokenizer_required or files.has_tokenizer(folder) else None
+    token_limit = tokenizer.size if tokenizer else size
+    if token_limit > size:
+        raise ConfigError(f"the tokenizer in {folder} has {token_limit} tokens, but the model only {size}")
+    return Vocabulary(tokenizer, size, token_limit, _stop_ids(checkpoint, tokenizer))
+
+
+def _stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """No one file names them all, and some models fill the canvas with their pad token."""
+    declared = files.read_optional_json(checkpoint.folder / "generation_config.json").get("eos_token_id")
+    candidates = [*checkpoint.spec.eos_ids, *(declared if isinstance(declared, list) else [declared])]
+    if tokenizer:
+        named = [
+            token for name, token in tokenizer.named_tokens.items() if name in ("eos_token", "pad_token")
+        ]
+        candidates += map(tokenizer.token_id, [*named, *checkpoint.family.end_of_turn_tokens])
+    valid = {token for token in candidates if type(token) is int and 0 <= token < checkpoint.spec.vocab_size}
+    return tuple(sorted(valid - {checkpoint.spec.mask_id}))

@@ -1,0 +1,37 @@
+"""The oracle's checkpoints and cases, as a user of the public interface sees them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sangam.models.checkpoint import DEMO_FOLDER
+
+ORACLE = Path(__file__).parent / "data" / "oracle"
+FOLDERS = {"tiny-llada": DEMO_FOLDER, "tiny-dream": ORACLE / "tiny-dream"}
+
+Case = dict[str, Any]
+
+
+def sample_cases(model: str) -> list[Case]:
+    """The cheapest case of each cache, rule and ranking."""
+    cases = [json.loads(line) for line in (ORACLE / "cases.jsonl").read_text(encoding="utf-8").splitlines()]
+    cheapest = {
+        (case["policy"], case["sampler"]["rule"], case["sampler"]["confidence"]): case
+        for case in sorted(cases, key=lambda case: -sum(case["rows_per_pass"]))
+        if case["model"] == model and case["policy"] in ("none", "prefix", "dual")
+    }
+    return list(cheapest.values())
+
+
+def request_fields(case: Case) -> dict[str, Any]:
+    sampler = case["sampler"]
+    fields = {
+        "cache": case["policy"],
+        "gen_length": case["canvas"],
+        "block_length": case["block"],
+        "confidence": {"prob": "probability", "neg_entropy": "entropy"}[sampler["confidence"]],
+    }
+    if "steps" in sampler:
+        schedule = {"quota": "even", "schedule": "time"}[sampler["rule"]]
+        return fields | {"steps": sampler["steps"] * case["canvas"] // case["block"], "schedule": schedule}
+    return fields | {sampler["rule"]: sampler[sampler["rule"]]}
