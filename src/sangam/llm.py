@@ -1,0 +1,93 @@
+"""`LLM`: the blocking face of `AsyncLLM`."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, Self, TypeVar
+
+from sangam.async_llm import AsyncLLM, Conversation, ParamsForEach, Prompt
+from sangam.core.errors import UnavailableError
+from sangam.replies import Reply
+
+T = TypeVar("T")
+
+
+class LLM:
+    """Starts the workers and returns once they can answer. It takes the arguments of `AsyncLLM`.
+
+    The workers stop on `close`, at the end of a `with` block, or when the object or the program goes.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
+        self._llm = AsyncLLM(model, **options)
+        self._llm.load()  # on the caller's thread, where Ctrl-C can interrupt a download
+        self._loop = _LoopThread(self._llm)
+        self._finalizer = weakref.finalize(self, self._loop.stop)
+        try:
+            self._loop.call(self._llm.start)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: ParamsForEach = None) -> list[Reply]:
+        """Continue raw prompts, of text or token ids. `params` is one for all, or one for each."""
+        return self._loop.call(self._llm.generate, prompts, params)
+
+    def chat(
+        self, conversations: Conversation | Sequence[Conversation], params: ParamsForEach = None
+    ) -> list[Reply]:
+        """Answer one conversation or a list of them."""
+        return self._loop.call(self._llm.chat, conversations, params)
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+class _LoopThread:
+    """An event loop of our own, since the caller may have none or, in a notebook, a busy one."""
+
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
+        self._stopped = False
+        self._lock = threading.Lock()  # no call may reach the loop after the order to stop
+        self._owner = os.getpid()
+        self._thread = threading.Thread(target=self._run, args=(llm,), name="sangam-loop", daemon=True)
+        self._thread.start()
+
+    def call(self, function: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> T:
+        if os.getpid() != self._owner:
+            raise UnavailableError("an LLM cannot be used in a forked process: make one there")
+        with self._lock:
+            if self._stopped:
+                raise UnavailableError("the model has been closed")
+            future = asyncio.run_coroutine_threadsafe(function(*arguments), self._loop)
+        try:
+            return future.result()
+        except CancelledError:
+            raise UnavailableError("the model has been closed") from None
+        finally:
+            future.cancel()  # after Ctrl-C, the requests must not run on
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:  # a forked child inherits the exit hook, but not the workers
+            return
+        with self._lock:
+            self._stopped = True
+            self._loop.call_soon_threadsafe(self._stopping.set)
+        if threading.current_thread() is not self._thread:  # the garbage collector runs on any thread
+            self._thread.join()
+
+    def _run(self, llm: AsyncLLM) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._stopping.wait())
+            runner.run(llm.close())
