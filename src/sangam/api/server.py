@@ -1,0 +1,124 @@
+"""The life of a server process: bind, load, serve, drain, stop."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from sangam.api.app import create_app
+from sangam.async_llm import AsyncLLM
+from sangam.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+# Longer than clients and load balancers keep idle connections, so that they are the ones to close them.
+_KEEP_ALIVE_S = 75
+_OPEN_FILES = 65536
+
+
+def run_server(llm: AsyncLLM, host: str, port: int, model_name: str, api_key: str | None) -> int:
+    """Serve until a signal comes, and return the exit status."""
+    _allow_many_connections()
+    with _listen(host, port) as listener:
+        config = uvicorn.Config(
+            create_app(llm, model_name, api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        return asyncio.run(_serve(llm, _HttpServer(config), listener, model_name))
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leave signals to us: they must also stop the loading and the workers."""
+        yield
+
+
+async def _serve(llm: AsyncLLM, http: _HttpServer, listener: socket.socket, model_name: str) -> int:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    url = _url(listener)
+    serving = asyncio.create_task(http.serve([listener]))  # answers 503 until the model is ready
+    try:
+        starting = asyncio.create_task(llm.start())
+        if await _signal_before(starting, signals):
+            starting.cancel()
+            await _signal_before(starting, signals)
+            logger.info("Stopped while loading")
+            os._exit(0)  # a normal exit would wait for the threads of a download
+        starting.result()
+        logger.info("Serving %s at %s", model_name, url)
+
+        await _signal_before(serving, signals)
+        logger.info("Finishing the requests in flight; signal again to stop at once")
+        http.should_exit = True
+        second = await _signal_before(serving, signals)
+        return 128 + second if second else 0
+    finally:
+        http.should_exit = http.force_exit = True
+        await llm.close()
+        # Whatever is still connected now is a client that neither sends nor reads.
+        await asyncio.wait([serving], timeout=0.5)
+        for connection in list(http.server_state.connections):
+            connection.transport.abort()
+        await asyncio.gather(serving, *http.server_state.tasks)
+
+
+async def _signal_before(task: asyncio.Task[None], signals: asyncio.Queue[int]) -> int | None:
+    """Wait for the task to end, or for a signal, whose number is returned."""
+    signalled = asyncio.create_task(signals.get())
+    await asyncio.wait((task, signalled), return_when=asyncio.FIRST_COMPLETED)
+    return None if signalled.cancel() else signalled.result()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Take the port before the model loads, so that a busy one is known at once."""
+    try:
+        # IPv4 sorts first: more clients reach `localhost` there.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError):
+        raise ConfigError(f"--host {host!r} is not an address or a known name") from None
+    try:
+        with contextlib.ExitStack() as on_failure:
+            # asyncio turns off Nagle's delay only on sockets that name their protocol.
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.listen(_BACKLOG)
+            on_failure.pop_all()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(
+                f"port {port} on {host} is already in use: choose another with --port"
+            ) from None
+        raise ConfigError(f"cannot listen on --host {host} --port {port}: {error.strerror}") from None
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1024 open files is less than the queue's length."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,140 @@
+"""HTTP plumbing: JSON in and out, event streams, API keys, and clients that go away."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+import logging
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sangam.api.errors import AuthenticationError, BodyTooLargeError, describe
+from sangam.core.errors import RequestError, SangamError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 4 * 2**20
+
+# ASCII only: some clients break lines at U+2028, and a lone surrogate has no UTF-8.
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class JsonResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return _to_json(content).encode()
+
+
+def error_response(error: Exception) -> Response:
+    status, body, headers = describe(error)
+    return JsonResponse(body, status, headers)
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    """The body's JSON object, without its nulls: a null means that a field was left out."""
+    too_large = BodyTooLargeError(f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
+        raise too_large
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > MAX_BODY_BYTES:
+            raise too_large
+    try:
+        body = json.loads(raw.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise RequestError(f"the request body is not UTF-8: byte {error.start} is invalid") from None
+    except json.JSONDecodeError as error:
+        raise RequestError(f"the request body is not valid JSON: {error}") from None
+    except ValueError:
+        raise RequestError("the request body has a number with too many digits") from None
+    except RecursionError:
+        raise RequestError("the request body is nested too deeply") from None
+    if not isinstance(body, dict):
+        raise RequestError("the request body must be a JSON object")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Do `work`, but cancel it and raise `ClientDisconnect` as soon as the client has gone."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    worker, watcher = asyncio.create_task(work), asyncio.create_task(watch())
+    try:
+        await asyncio.wait((worker, watcher), return_when=asyncio.FIRST_COMPLETED)
+        if not worker.done():
+            raise ClientDisconnect
+        return worker.result()
+    finally:
+        worker.cancel()
+        watcher.cancel()
+
+
+class EventStream(Response):
+    """Server-sent events. `on_close` is called however the stream ends, even if it never began."""
+
+    def __init__(self, events: AsyncGenerator[dict[str, Any], None], on_close: Callable[[], None]) -> None:
+        self._events = events
+        self._on_close = on_close
+        self.status_code = 200
+        self.background = None
+        self.media_type = "text/event-stream"
+        # The second header stops nginx from holding events back.
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await unless_disconnected(receive, self._send_events(send))
+        except ClientDisconnect:
+            pass
+        finally:
+            self._on_close()
+
+    async def _send_events(self, send: Send) -> None:
+        async def send_data(data: str, more: bool = True) -> None:
+            await send(
+                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
+            )
+
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        try:
+            async with aclosing(self._events) as events:
+                async for event in events:
+                    await send_data(_to_json(event))
+        except Exception as error:  # the status has been sent, so the error must be an event
+            if not isinstance(error, SangamError):
+                logger.exception("A stream failed")
+            await send_data(_to_json(describe(error).body))
+        await send_data("[DONE]", more=False)
+
+
+class RequireApiKey:
+    """Guards every path but /health, which load balancers call without a key."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._digest = hashlib.sha256(os.fsencode(api_key)).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            error = AuthenticationError("the API key is missing or wrong: send 'Authorization: Bearer KEY'")
+            await error_response(error)(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        # Comparing digests takes the same time whatever the key's length.
+        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+        return matches and scheme.lower() == b"bearer"

@@ -1,0 +1,22 @@
+"""`sangam generate`."""
+
+from typing import Any
+
+import click
+
+from sangam.cli.options import given, model_options
+from sangam.text.checks import check_unicode
+
+
+@model_options(without={"return_token_ids"})
+@click.command()
+@click.argument("prompt")
+@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
+def generate(prompt: str, raw: bool, **options: Any) -> None:
+    """Print one reply to PROMPT, with no server."""
+    from sangam.llm import LLM
+
+    check_unicode(prompt, "PROMPT")
+    with LLM(**given(options)) as llm:
+        [reply] = llm.generate(prompt) if raw else llm.chat([{"role": "user", "content": prompt}])
+        click.echo(reply.text)

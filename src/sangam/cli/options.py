@@ -1,0 +1,54 @@
+"""Builds flags from the fields of `Settings` and `SamplingParams`, so that the two cannot drift apart."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import Field, fields
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+from sangam.core.settings import Settings, flag_of
+from sangam.params import SamplingParams
+
+
+def model_options(without: Collection[str] = ()) -> Callable[[click.Command], click.Command]:
+    """Give a command a flag for each keyword argument of `LLM`."""
+
+    def add_to(command: click.Command) -> click.Command:
+        sampling = [item for item in fields(SamplingParams) if item.metadata["flag"]]
+        command.params += [
+            _option(item) for item in (*fields(Settings), *sampling) if item.name not in without
+        ]
+        command.params.append(
+            click.Option(
+                ["--max-default-gen-length"],
+                type=int,
+                help="The largest canvas that max_tokens alone can ask for: 1024, or 256 for demo.",
+            )
+        )
+        return command
+
+    return add_to
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Drop the flags that were left out."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def _option(item: Field[Any]) -> click.Option:
+    optional = type(None) in get_args(item.type)
+    kind: Any = get_args(item.type)[0] if optional else item.type
+    flag = flag_of(item.name)
+    if kind is bool and item.default is True:
+        flag += f"/--no-{flag[2:]}"
+    return click.Option(
+        [flag],
+        type=click.Choice(get_args(kind)) if get_origin(kind) is Literal else kind,
+        is_flag=True if kind is bool else None,
+        multiple=any(get_origin(member) is Sequence for member in get_args(item.type)),
+        default=item.default,
+        show_default=True,
+        envvar=item.metadata.get("env"),
+        show_envvar=True,
+        help=item.metadata["help"],
+    )

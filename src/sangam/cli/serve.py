@@ -1,0 +1,39 @@
+"""`sangam serve`."""
+
+from typing import Any
+
+import click
+
+from sangam.cli.options import given, model_options
+from sangam.core.errors import ConfigError
+
+
+@model_options(without={"model"})
+@click.command()
+@click.argument("model", default="demo")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one."
+)
+@click.option("--served-model-name", help="The model's name in the API. By default, MODEL.")
+@click.option("--api-key", envvar="SANGAM_API_KEY", show_envvar=True, help="Require this bearer token.")
+def serve(
+    model: str, host: str, port: int, served_model_name: str | None, api_key: str | None, **options: Any
+) -> None:
+    """Serve MODEL over an OpenAI-compatible API.
+
+    MODEL is a hub id, a folder, or demo (a bundled toy, and the default). The flags from --max-tokens on
+    are defaults for the request fields of the same names.
+    """
+    if api_key is not None:
+        api_key = api_key.strip()  # a key read from a file ends in a newline, which no header can carry
+        if not api_key:
+            raise ConfigError("--api-key is empty: give a key, or leave the flag out to require none")
+
+    from sangam.async_llm import AsyncLLM
+
+    llm = AsyncLLM(model, **given(options))
+
+    from sangam.api.server import run_server  # only now, so that a wrong value is reported at once
+
+    raise SystemExit(run_server(llm, host, port, served_model_name or model, api_key))

@@ -1,0 +1,128 @@
+"""Real `sangam serve` processes for tests."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import httpx
+import psutil
+
+T = TypeVar("T")
+
+SANGAM = [sys.executable, "-m", "sangam"]
+PATIENCE_S = 120  # only ends a test that would hang; it says nothing about speed
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition: Callable[[], T], what: str) -> T:
+    """Poll until `condition` returns something true, and return that."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.02)
+    return result
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The environment for a child: no key of the developer's, and no way to the real hub."""
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("SANGAM_API_KEY", "HF_TOKEN")
+    }
+    return inherited | {"HF_HUB_OFFLINE": "1"} | dict(extra or {})
+
+
+class Server:
+    """`with Server("demo", "--page-size", 16) as server:` gives one that is ready, and stops it afterwards.
+
+    It runs on the CPU unless the arguments name a device.
+    """
+
+    def __init__(self, *arguments: object, env: Mapping[str, str] | None = None, wait: bool = True) -> None:
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self._folder = tempfile.TemporaryDirectory(prefix="sangam-server-")
+        self._log_path = Path(self._folder.name) / "log"
+        self._final_log: str | None = None
+        with self._log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*SANGAM, "serve", "--port", str(self.port), "--device", "cpu", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=environment(env),
+            )
+        if wait:
+            try:
+                wait_until(lambda: self.health() == 200, "the server to be ready")
+            except BaseException as error:
+                self.stop()
+                error.add_note(self.log)
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def log(self) -> str:
+        """Standard output and error so far."""
+        return self._log_path.read_text(errors="replace") if self._final_log is None else self._final_log
+
+    def health(self) -> int | None:
+        """The status of /health, or None while nothing listens."""
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the server exited with status {self.process.returncode}")
+        try:
+            return self.client.get("/health").status_code
+        except httpx.TransportError:
+            return None
+
+    def cluster(self) -> dict[str, Any]:
+        return self.client.get("/cluster").raise_for_status().json()
+
+    def is_idle(self) -> bool:
+        """Whether no request is left and every page is free."""
+        status = self.cluster()
+        pages_free = all(worker["free_pages"] == worker["total_pages"] for worker in status["workers"])
+        return pages_free and status["pending"] == status["active"] == 0
+
+    def stop(self) -> int:
+        """Ask the server to stop, kill whatever is left of it, and return its exit status."""
+        if self._final_log is None:
+            self.client.close()
+            if self.process.poll() is None:
+                children = psutil.Process(self.process.pid).children(recursive=True)
+                self.process.terminate()
+                try:
+                    self.process.wait(30)
+                except subprocess.TimeoutExpired:
+                    self.process.kill()
+                for child in children:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        child.kill()
+            self._final_log = self.log
+            self._folder.cleanup()
+        return self.process.wait()
