@@ -14,6 +14,7 @@ from sangam.text.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
+MAX_TEXT_CHARS = 2**20  # bounds the memory of encoding, even where no context length does
 _CHARS_PER_MESSAGE = 64  # about what a template adds
 
 
@@ -94,4 +95,6 @@ class PromptEncoder:
                 param,
                 "context_length_exceeded",
             )
+        if characters > MAX_TEXT_CHARS:
+            raise RequestError(f"`{param}` has {characters} characters; the limit is {MAX_TEXT_CHARS}", param)
         return tokenizer
