@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 from sangam.core.errors import ConfigError
 from sangam.core.layout import MAX_WORKERS, parse_layout
 
+TOKEN_VARIABLE = "SANGAM_CLUSTER_TOKEN"
+
 
 def _setting(default: Any, help: str, between: tuple[float, float] | None = None) -> Any:
     return field(default=default, metadata={"help": help, "between": between})
@@ -50,17 +52,52 @@ class Settings:
         None, "Workers by role, as in 8C, 5P3D or 5P3C. By default one colocated worker for each GPU."
     )
     gpus: int | None = _setting(None, "How many GPUs to use. By default, all.", (1, MAX_WORKERS))
+    launcher: Literal["local", "ray"] = _setting(
+        "local", "ray places the workers on the Ray cluster at RAY_ADDRESS."
+    )
+    prefill_token_budget: int = _setting(4096, "The token budget of prefill workers.", (1, 2**17))
+    overflow_threshold: float = _setting(
+        8192.0,
+        "Outstanding prefill tokens at which a worker takes no more (theta); may be inf.",
+        (1, math.inf),
+    )
+    routing: Literal["least-loaded", "round-robin", "random"] = _setting(
+        "least-loaded", "How the Router chooses among the workers that qualify."
+    )
+    ordering: Literal["arrival", "fewest-blocks"] = _setting(
+        "arrival", "The order of a Batcher's waiting prefills."
+    )
+    cluster_host: str = _setting("127.0.0.1", "The address on which workers reach this server.")
+    cluster_port: int = _setting(0, "The port for workers. By default, any free one.", (0, 65535))
+    cluster_token: str | None = field(
+        default=None,
+        repr=False,
+        metadata={"help": "The secret that a joining worker must present.", "env": TOKEN_VARIABLE},
+    )
+    no_worker_timeout: float | None = _setting(
+        None,
+        "Seconds without any worker after which requests get a 503. By default twice the time that "
+        "start-up took, and at least 30.",
+        (0, math.inf),
+    )
+    step_timeout: float | None = _setting(
+        None,
+        "Seconds in one step after which a worker counts as hung. By default 60 on a GPU, 1800 on a CPU.",
+        (0.5, math.inf),
+    )
     worker_timeout: float = _setting(
         10.0, "Seconds of silence after which a worker counts as dead.", (0.5, 86400)
     )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
-            _check(setting.name, getattr(self, setting.name), setting.type, setting.metadata["between"])
+            _check(setting.name, getattr(self, setting.name), setting.type, setting.metadata.get("between"))
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise ConfigError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.page_size & (self.page_size - 1):
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
+        if self.cluster_token == "":
+            raise ConfigError("--cluster-token must not be empty")
         if self.layout is not None:
             parse_layout(self.layout)
         if self.forced_commits is not None and self.load_format != "dummy":

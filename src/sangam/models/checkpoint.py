@@ -32,7 +32,7 @@ class Checkpoint:
         return FAMILIES[self.spec.architecture]
 
 
-def open_checkpoint(settings: Settings) -> Checkpoint:
+def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     """Read the model that `settings` names, downloading it if need be."""
     folder = DEMO_FOLDER if settings.model == "demo" else Path(settings.model).expanduser()
     on_hub = not _is_folder(folder)
@@ -44,7 +44,7 @@ def open_checkpoint(settings: Settings) -> Checkpoint:
         _download(settings, _WEIGHT_FILES)
     max_model_len = settings.max_model_len or min(spec.max_positions, DEFAULT_MAX_MODEL_LEN)
     trained = min(spec.max_positions, FAMILIES[spec.architecture].trained_length or spec.max_positions)
-    if max_model_len > trained:
+    if warn and max_model_len > trained:
         logger.warning(
             "Requests may have %d tokens, but this model was trained on %d: longer ones may get "
             "worse replies. --max-model-len sets the limit.",

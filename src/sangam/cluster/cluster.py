@@ -1,0 +1,254 @@
+"""The front process's handle on its workers: requests in, generations out."""
+
+import asyncio
+import functools
+import itertools
+import logging
+import math
+import secrets
+import time
+from dataclasses import replace
+
+from sangam.cluster.generation import Generation
+from sangam.cluster.launch import Launcher, LocalLauncher
+from sangam.cluster.members import Member, Members
+from sangam.cluster.messages import Accepted, Draining, Peer, PeerGone, Ready, Refused, Welcome
+from sangam.cluster.supervisor import supervise
+from sangam.core.decoding import Decoding
+from sangam.core.errors import (
+    ConfigError,
+    OverloadedError,
+    RequestError,
+    RequestFailedError,
+    RequestTimeoutError,
+    UnavailableError,
+)
+from sangam.core.messages import Command, Fetched, Passed, Started
+from sangam.core.placement import Placement
+from sangam.core.router import MAX_FAULTS, Router
+from sangam.core.settings import Settings
+from sangam.core.state import RequestState
+from sangam.models.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+_SHOW_DEAD_FOR = 60.0
+_MIN_NO_WORKER_TIMEOUT = 30.0
+_TRANSFER_TIMEOUTS = 2  # a transfer's deadline, in units of --worker-timeout
+
+
+class Cluster:
+    """Every method must be called on the event loop that ran `start`."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, token_limit: int) -> None:
+        self.max_length = checkpoint.max_model_len
+        self._settings = settings
+        self._checkpoint = checkpoint
+        self._token = settings.cluster_token or secrets.token_hex(16)
+        shared = replace(settings, max_model_len=checkpoint.max_model_len, cluster_token=None)
+        self._members = Members(self._token, Welcome(shared, token_limit), self._receive, self._bury)
+        self._router = Router(Placement(settings.overflow_threshold, settings.routing), self._send)
+        self._generations: dict[int, Generation] = {}
+        self._request_ids = itertools.count()
+        self._launcher: Launcher | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._starting: asyncio.Future[None] | None = None
+        self._serving = False
+        self._first: Ready | None = None  # what every later worker must match
+        self._no_worker_timeout = math.inf
+        self._last_served = time.monotonic()
+        self._transfers_seen: dict[tuple[int, int], float] = {}
+
+    async def start(self) -> None:
+        settings, began = self._settings, time.monotonic()
+        try:
+            port = await self._members.listen(settings.cluster_host, settings.cluster_port)
+            self._launcher = launcher = self._make_launcher()
+            plan = await launcher.plan()
+            self._starting = asyncio.get_running_loop().create_future()
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.cluster_host, settings.cluster_host)
+            for options in plan:
+                keeper = supervise(
+                    launcher, replace(options, host=host, port=port), self._token, self._members
+                )
+                self._tasks.append(asyncio.create_task(keeper))
+            self._tasks.append(asyncio.create_task(self._watch()))
+            await self._starting
+        except BaseException:
+            await self.close()
+            raise
+        self._no_worker_timeout = max(_MIN_NO_WORKER_TIMEOUT, 2 * (time.monotonic() - began))
+        if settings.no_worker_timeout is not None:
+            self._no_worker_timeout = settings.no_worker_timeout
+        self._serving = self._members.open_to_joins = True
+        if settings.cluster_token:
+            logger.info("Workers can join at %s:%d", settings.cluster_host, port)
+
+    async def close(self) -> None:
+        self._serving = False
+        self._end_all("the server is shutting down")
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._members.close()
+        if self._launcher is not None:
+            self._launcher.close()
+            self._launcher = None
+
+    @property
+    def healthy(self) -> bool:
+        return self._serving and self._router.can_serve
+
+    def status(self) -> dict[str, object]:
+        return {
+            "pending": self._router.waiting,
+            "active": len(self._router.jobs) - self._router.waiting,
+            "workers": [member.describe() for member in self._members.by_id.values()],
+        }
+
+    def submit(self, prompt_ids: list[int], decoding: Decoding) -> Generation:
+        length = len(prompt_ids) + decoding.gen_length
+        if length > self.max_length:
+            raise RequestError(
+                f"the prompt's {len(prompt_ids)} tokens and a canvas of {decoding.gen_length} are more than "
+                f"the {self.max_length} that this server takes",
+                code="context_length_exceeded",
+            )
+        if not self._serving or self._out_of_workers():
+            raise UnavailableError("no worker is running")
+        if self._router.waiting >= self._settings.max_pending:
+            raise OverloadedError(f"{self._router.waiting} requests are already waiting (--max-pending)")
+        request, state = next(self._request_ids), RequestState.begin(prompt_ids, decoding)
+        cancel = functools.partial(self._cancel, request)
+        generation = self._generations[request] = Generation(state, cancel)
+        if (timeout := self._settings.request_timeout) is not None:
+            error = RequestTimeoutError(f"the request took more than {timeout:g} s (--request-timeout)")
+            generation.deadline = asyncio.get_running_loop().call_later(timeout, self._end, request, error)
+        self._router.submit(request, state)
+        return generation
+
+    def _make_launcher(self) -> Launcher:
+        if self._settings.launcher == "local":
+            return LocalLauncher(self._settings, self._checkpoint.folder)
+        from sangam.cluster.ray_launcher import RayLauncher
+
+        return RayLauncher(self._settings)
+
+    def _send(self, worker: int, command: Command) -> None:
+        self._members.by_id[worker].send(command)
+
+    def _cancel(self, request: int) -> None:
+        if request in self._generations:
+            self._end(request, UnavailableError("the request was cancelled"))
+
+    def _end(self, request: int, error: Exception | None) -> None:
+        self._router.cancel(request)
+        self._generations.pop(request).end(error)
+
+    def _end_all(self, reason: str) -> None:
+        for request in reversed(list(self._generations)):
+            self._end(request, UnavailableError(reason))
+
+    def _receive(self, member: Member, message: object) -> None:
+        match message:
+            case Passed():
+                self._router.report(member.id, message)
+                generation = self._generations.get(message.request)
+                if generation is not None and generation.advance():
+                    self._end(message.request, None)
+            case Started() | Fetched():
+                self._router.report(member.id, message)
+            case Ready():
+                self._admit(member, message)
+            case Draining() if member.state == "ready":
+                logger.info("Worker %d is draining", member.id)
+                member.state = "draining"
+                self._router.drain_worker(member.id)
+
+    def _admit(self, member: Member, ready: Ready) -> None:
+        if reason := self._mismatch(ready):
+            member.send(Refused(reason))
+            self._members.remove(member, f"was refused: {reason}")
+            return
+        self._first = self._first or ready
+        self.max_length = min(self.max_length, ready.capacity.max_length)
+        member.state, member.ready, member.ready_at = "ready", ready, time.monotonic()
+        member.free_pages, member.stepped_at = ready.capacity.pages, member.ready_at
+        member.send(Accepted())
+        for id in self._router.workers:
+            other = self._members.by_id[id]
+            assert other.ready is not None
+            other.send(Peer(member.id, ready.kv_host, ready.kv_port))
+            member.send(Peer(other.id, other.ready.kv_host, other.ready.kv_port))
+        self._router.add_worker(member.id, member.role, member.host or "", ready.capacity)
+        logger.info(
+            "Worker %d is ready: %s on %s, %s, KV for %d tokens",
+            *(member.id, member.role, ready.device, ready.dtype),
+            ready.capacity.pages * ready.capacity.page_size,
+        )
+        everyone = self._members.by_id.values()
+        if self._starting and not self._starting.done() and all(other.ready for other in everyone):
+            self._starting.set_result(None)
+
+    def _mismatch(self, ready: Ready) -> str | None:
+        first = self._first or ready
+        if ready.dtype != first.dtype:
+            return f"its dtype is {ready.dtype}, and the server's is {first.dtype}"
+        if ready.fingerprint != first.fingerprint:
+            return f"its model's weights or config differ from those of the server's {self._settings.model}"
+        # Any accepted request must fit any worker, or it could block the queue for ever.
+        if self._serving and ready.capacity.max_length < self.max_length:
+            return f"its KV pool of {ready.capacity.max_length} tokens cannot hold a request of {self.max_length}"
+        return None
+
+    def _bury(self, member: Member) -> None:
+        if self._starting and not self._starting.done():
+            cause = member.cause_of_death.removeprefix("could not start: ")
+            named = cause if cause != member.cause_of_death else f"worker {member.id} {cause} during start-up"
+            self._starting.set_exception(ConfigError(named))
+        worker = self._router.workers.get(member.id)
+        if self._serving and worker is not None and worker.draining and not worker.requests:
+            logger.info("Worker %d has left", member.id)
+        elif self._serving:
+            logger.warning("Worker %d %s", member.id, member.cause_of_death)
+        if worker is None:
+            return
+        for request in self._router.lose_worker(member.id):
+            error = RequestFailedError(f"the request was given up after {MAX_FAULTS} workers died running it")
+            self._end(request, error)
+        for other in self._router.workers:
+            self._members.by_id[other].send(PeerGone(member.id))
+
+    def _out_of_workers(self) -> bool:
+        if self._router.workers:
+            self._last_served = time.monotonic()
+        return time.monotonic() - self._last_served > self._no_worker_timeout
+
+    async def _watch(self) -> None:
+        """Everything that depends on the clock."""
+        timeout = self._settings.worker_timeout
+        interval = min(timeout / 4, 1.0)
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(interval)
+            now = time.monotonic()
+            if now - before > 2 * interval:  # this process stalled, and heartbeats may lie unread
+                self._members.excuse_silence()
+                self._transfers_seen.clear()
+            self._members.remove_unresponsive(timeout, self._settings.step_timeout)
+            self._expire_transfers(now, _TRANSFER_TIMEOUTS * timeout)
+            if self._out_of_workers():
+                self._end_all(f"no worker has been running for {self._no_worker_timeout:g} s")
+            for member in list(self._members.by_id.values()):
+                if not member.launched and member.died_at and now - member.died_at > _SHOW_DEAD_FOR:
+                    del self._members.by_id[member.id]
+
+    def _expire_transfers(self, now: float, timeout: float) -> None:
+        jobs = list(self._router.transfers.values())
+        seen = self._transfers_seen
+        self._transfers_seen = {(job.id, job.attempt): seen.get((job.id, job.attempt), now) for job in jobs}
+        for job in jobs:
+            if job.receiver and now - seen.get((job.id, job.attempt), now) > timeout:
+                logger.warning("KV did not reach worker %d within %g s", job.receiver.id, timeout)
+                self._router.report(job.receiver.id, Fetched(job.id, job.attempt, succeeded=False))

@@ -1,0 +1,208 @@
+"""The front process's end of the control plane: who is in the cluster, and whether they are alive."""
+
+import asyncio
+import hmac
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sangam.cluster import messages
+from sangam.cluster.messages import PROTOCOL, Failed, Heartbeat, Hello, Loading, Ready, Refused, Welcome
+from sangam.cluster.wire import MAX_FIRST_FRAME, Codec, listen, read_frame
+from sangam.core import messages as routing_messages
+from sangam.core.errors import ConfigError
+from sangam.core.layout import Role
+
+logger = logging.getLogger(__name__)
+
+CODEC = Codec(messages, routing_messages)
+_HELLO_TIMEOUT = 10.0
+_LOADING_SILENCE = 300.0  # importing and compiling can keep the heartbeat's thread from running
+_GPU_STEP_TIMEOUT = 60.0
+_CPU_STEP_TIMEOUT = 1800.0
+
+
+@dataclass(eq=False)
+class Member:
+    """One life of one worker; a restarted worker is a new member."""
+
+    id: int
+    role: Role
+    launched: bool
+    state: Literal["starting", "ready", "draining", "dead"] = "starting"
+    host: str | None = None
+    pid: int | None = None
+    ready: Ready | None = None
+    free_pages: int = 0
+    steps: int = 0
+    heard_at: float = field(default_factory=time.monotonic)
+    stepped_at: float = field(default_factory=time.monotonic)
+    ready_at: float | None = None
+    died_at: float | None = None
+    cause_of_death: str = ""
+    dead: asyncio.Event = field(default_factory=asyncio.Event)
+    writer: asyncio.StreamWriter | None = None
+    _outbox: list[object] = field(default_factory=list)
+
+    def send(self, message: object) -> None:
+        """Messages of one turn of the event loop go in one frame."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._outbox.append(message)
+
+    def flush(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        if self.writer is not None and not self.writer.is_closing():
+            for start in range(0, len(outbox), 32):  # keeps a frame within its limit
+                self.writer.write(CODEC.encode(outbox[start : start + 32]))
+
+    def describe(self) -> dict[str, object]:
+        serving = self.ready is not None and self.state != "dead"
+        return {
+            "id": self.id,
+            "role": self.role,
+            "state": self.state,
+            "host": self.host,
+            "pid": self.pid,
+            "device": self.ready.device if self.ready else None,
+            "free_pages": self.free_pages if serving else 0,
+            "total_pages": self.ready.capacity.pages if self.ready and serving else 0,
+            "steps": self.steps,
+        }
+
+
+class Members:
+    def __init__(
+        self,
+        token: str,
+        welcome: Welcome,
+        on_message: Callable[[Member, object], None],
+        on_death: Callable[[Member], None],
+    ) -> None:
+        self.by_id: dict[int, Member] = {}
+        self.welcome = welcome
+        self.open_to_joins = False
+        self._token = token
+        self._on_message = on_message
+        self._on_death = on_death
+        self._ids = itertools.count()
+        self._server: asyncio.Server | None = None
+        self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+
+    async def listen(self, host: str, port: int) -> int:
+        try:
+            listener = listen(host, port)
+        except (OSError, ValueError, TypeError) as error:
+            raise ConfigError(
+                f"cannot listen on --cluster-host {host} --cluster-port {port}: {error}"
+            ) from None
+        self._server = await asyncio.start_server(self._accept, sock=listener, limit=2**20)
+        return int(listener.getsockname()[1])
+
+    def add(self, role: Role, launched: bool) -> Member:
+        member = Member(next(self._ids), role, launched)
+        self.by_id[member.id] = member
+        return member
+
+    def remove(self, member: Member, cause: str) -> None:
+        """Declare a member dead. Whatever it says from now on is ignored."""
+        if member.state == "dead":
+            return
+        member.state, member.cause_of_death, member.died_at = "dead", cause, time.monotonic()
+        member.dead.set()
+        if member.writer is not None:
+            member.flush()
+            member.writer.transport.abort()
+        self._on_death(member)
+
+    def remove_unresponsive(self, worker_timeout: float, step_timeout: float | None) -> None:
+        now = time.monotonic()
+        for member in list(self.by_id.values()):
+            if member.writer is None:
+                continue
+            silence = worker_timeout if member.ready else max(worker_timeout, _LOADING_SILENCE)
+            on_cpu = member.ready is None or member.ready.device == "cpu"
+            longest_step = step_timeout or (_CPU_STEP_TIMEOUT if on_cpu else _GPU_STEP_TIMEOUT)
+            if now - member.heard_at > silence:
+                self.remove(member, f"sent no heartbeat for {silence:g} s")
+            elif member.ready and member.heard_at - member.stepped_at > longest_step:
+                self.remove(member, f"was stuck in one step for {longest_step:g} s")
+
+    def excuse_silence(self) -> None:
+        for member in self.by_id.values():
+            member.heard_at = member.stepped_at = time.monotonic()
+
+    async def close(self) -> None:
+        if self._server is not None:
+            self._server.close()
+        for writer in self._connections.values():
+            writer.transport.abort()
+        await asyncio.gather(*self._connections)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._serve(reader, writer))
+        self._connections[task] = writer
+        task.add_done_callback(self._connections.pop)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        member = None
+        cause = "closed its connection"
+        try:
+            first = await asyncio.wait_for(read_frame(reader, CODEC, MAX_FIRST_FRAME), _HELLO_TIMEOUT)
+            member = self._greet(first[0] if first else None, writer)
+            while member is not None and member.state != "dead":
+                for message in await read_frame(reader, CODEC):
+                    self._receive(member, message)
+        except OSError:
+            pass
+        except Exception as error:
+            logger.exception("A worker's message could not be handled")
+            cause = f"sent a message that could not be handled ({error!r})"
+        finally:
+            writer.close()
+            if member is not None:
+                self.remove(member, cause)
+
+    def _greet(self, hello: object, writer: asyncio.StreamWriter) -> Member | None:
+        if not isinstance(hello, Hello):
+            return None
+        if reason := self._objection(hello):
+            logger.warning("Refused a worker from %s: %s.", writer.get_extra_info("peername")[0], reason)
+            writer.write(CODEC.encode([Refused(reason)]))
+            return None
+        member = self.add(hello.role, launched=False) if hello.launch is None else self.by_id[hello.launch]
+        member.host, member.pid, member.writer = hello.host, hello.pid, writer
+        member.heard_at = time.monotonic()
+        member.send(self.welcome)
+        return member
+
+    def _objection(self, hello: Hello) -> str | None:
+        if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
+            return "its cluster token is wrong"
+        if hello.protocol != PROTOCOL:
+            return f"it speaks protocol version {hello.protocol}, and the server {PROTOCOL}"
+        if hello.launch is None:
+            return None if self.open_to_joins else "the server is still starting"
+        expected = self.by_id.get(hello.launch)
+        if expected is None or expected.state == "dead" or expected.writer is not None:
+            return "the server no longer expects it"
+        return None
+
+    def _receive(self, member: Member, message: object) -> None:
+        if member.state == "dead":
+            return
+        member.heard_at = time.monotonic()
+        match message:
+            case Heartbeat(steps, busy, free_pages):
+                if steps != member.steps or not busy:
+                    member.stepped_at = member.heard_at
+                member.steps, member.free_pages = steps, free_pages
+            case Loading(progress):
+                logger.info("Worker %d: %s", member.id, progress)
+            case Failed(reason):
+                self.remove(member, f"could not start: {reason}")
+            case _:
+                self._on_message(member, message)

@@ -1,0 +1,86 @@
+"""The control plane's own messages. The Router's commands and the workers' reports travel beside them."""
+
+from dataclasses import dataclass
+
+from sangam.core.layout import Role
+from sangam.core.room import Capacity
+from sangam.core.settings import Settings
+
+# Raise this with any change to a message, here, in `core.messages` or in `transfer.messages`.
+PROTOCOL = 1
+
+
+@dataclass
+class Hello:
+    """A worker's first message. `protocol` and `token` must stay readable by every version."""
+
+    protocol: int
+    token: str
+    role: Role = "colocated"
+    host: str = ""
+    pid: int = 0
+    launch: int | None = None  # the id that the server gave a worker of its own
+
+
+@dataclass
+class Refused:
+    reason: str
+
+
+@dataclass
+class Welcome:
+    settings: Settings
+    token_limit: int
+
+
+@dataclass
+class Loading:
+    progress: str
+
+
+@dataclass
+class Failed:
+    reason: str
+
+
+@dataclass
+class Ready:
+    capacity: Capacity
+    device: str
+    dtype: str
+    fingerprint: str
+    kv_host: str
+    kv_port: int
+
+
+@dataclass
+class Accepted:
+    """The worker is now part of the cluster."""
+
+
+@dataclass
+class Heartbeat:
+    """The step counter tells a hung worker from an idle one."""
+
+    steps: int
+    busy: bool
+    free_pages: int
+
+
+@dataclass
+class Draining:
+    """The worker was asked to terminate."""
+
+
+@dataclass
+class Peer:
+    """Where another worker's KV can be fetched."""
+
+    worker: int
+    host: str
+    port: int
+
+
+@dataclass
+class PeerGone:
+    worker: int

@@ -1,0 +1,41 @@
+"""Keeps one launched worker running, restarting it with back-off."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+
+from sangam.cluster.launch import Launcher, WorkerOptions
+from sangam.cluster.members import Members
+
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 30.0
+_STABLE_AFTER = 10.0  # a worker that served for this long is restarted at once
+_EXIT_GRACE = 0.5
+
+
+async def supervise(launcher: Launcher, options: WorkerOptions, token: str, members: Members) -> None:
+    """Runs until cancelled, which kills the worker."""
+    delay = _FIRST_DELAY
+    while True:
+        member = members.add(options.role, launched=True)
+        process = asyncio.create_task(launcher.run(replace(options, launch=member.id), token))
+        death = asyncio.create_task(member.dead.wait())
+        try:
+            await asyncio.wait([process, death], return_when=asyncio.FIRST_COMPLETED)
+            # Its last words and its exit race each other; either may name the cause.
+            await asyncio.wait([process, death], timeout=_EXIT_GRACE)
+            if process.done():
+                error = process.exception()
+                members.remove(member, f"could not be launched: {error}" if error else process.result())
+        finally:
+            for task in (process, death):
+                task.cancel()
+                with contextlib.suppress(asyncio.CancelledError, Exception):
+                    await task
+        if (current := asyncio.current_task()) is not None and current.cancelling():
+            raise asyncio.CancelledError
+        stable = member.ready_at is not None and time.monotonic() - member.ready_at > _STABLE_AFTER
+        delay = _FIRST_DELAY if stable else min(2 * delay, _LONGEST_DELAY)
+        await asyncio.sleep(delay)
+        del members.by_id[member.id]

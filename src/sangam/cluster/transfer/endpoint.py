@@ -1,0 +1,79 @@
+"""A worker's whole part in KV transfer: one sender, and a receiver for each peer that it fetches from."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sangam.cluster.transfer.receiver import KVReceiver
+from sangam.cluster.transfer.sender import KVSender
+from sangam.cluster.wire import listen
+from sangam.core.errors import ConfigError
+from sangam.core.messages import Fetched
+from sangam.core.scheduler import Tenant
+from sangam.kernels.reference import Kernels
+
+
+class TransferEndpoint:
+    def __init__(
+        self,
+        pool: Tensor,
+        kernels: Kernels,
+        address: tuple[str, int],
+        token: str,
+        timeout: float,
+        report: Callable[[Fetched], None],
+    ) -> None:
+        try:
+            listener = listen(*address)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot listen on --kv-host {address[0]} --kv-port {address[1]}: {error}"
+            ) from None
+        self.address: tuple[str, int] = listener.getsockname()[:2]
+        self.receivers: dict[int, KVReceiver] = {}
+        self._sender = KVSender(pool, kernels, listener, token, timeout)
+        self._connect = functools.partial(
+            KVReceiver, pool, kernels, token=token, timeout=timeout, report=report
+        )
+        self._report = report
+        self._peers: dict[int, tuple[str, int]] = {}
+        self._lock = threading.Lock()  # peers come and go in the control plane's thread
+        # Includes closed ones whose threads have not ended, and so may still have a copy queued.
+        self._writers: weakref.WeakSet[KVReceiver] = weakref.WeakSet()
+        first_page = torch.zeros(1, dtype=torch.int32, device=pool.device)
+        kernels.copy_pages(pool[:1], first_page, pool[:1], first_page)  # compiles the copy
+
+    def add_peer(self, worker: int, address: tuple[str, int]) -> None:
+        with self._lock:
+            self._peers[worker] = address
+
+    def remove_peer(self, worker: int) -> None:
+        with self._lock:
+            self._peers.pop(worker, None)
+            receiver = self.receivers.pop(worker, None)
+        if receiver is not None:
+            receiver.close()
+
+    def offer(self, tenants: Sequence[Tenant]) -> Callable[[int], None]:
+        return self._sender.offer(tenants)
+
+    def fetch(self, tenant: Tenant) -> None:
+        key, sender = (tenant.request, tenant.attempt), tenant.sender
+        with self._lock:
+            if sender is not None and sender in self._peers:
+                if sender in self.receivers and self.receivers[sender].fetch(key, tenant.pages):
+                    return
+                self.receivers[sender] = self._connect(self._peers[sender])
+                self._writers.add(self.receivers[sender])
+                if self.receivers[sender].fetch(key, tenant.pages):
+                    return
+        self._report(Fetched(*key, succeeded=False))
+
+    def release(self, request: int, attempt: int) -> None:
+        self._sender.withdraw((request, attempt))
+        for receiver in list(self._writers):
+            receiver.abandon((request, attempt))

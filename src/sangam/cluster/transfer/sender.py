@@ -1,0 +1,153 @@
+"""Serves the KV of this worker's prefills to the receivers that ask for it."""
+
+import contextlib
+import hmac
+import logging
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sangam.cluster.transfer import ipc, messages
+from sangam.cluster.transfer.group import SENDER, PairGroup
+from sangam.cluster.transfer.lane import Lane, gpu_id
+from sangam.cluster.transfer.messages import Layers, Open, Pool, Use, Want
+from sangam.cluster.wire import MAX_FIRST_FRAME, Channel, Codec, ProtocolError
+from sangam.core.scheduler import Tenant
+from sangam.kernels.reference import Kernels
+
+logger = logging.getLogger(__name__)
+
+CODEC = Codec(messages)
+Key = tuple[int, int]  # request and attempt
+
+
+@dataclass(frozen=True)
+class _Offer:
+    pages: list[int]
+    step: int
+    # Shared by the step's offers, and growing as it is launched: (layers written, when they are).
+    marks: list[tuple[int, torch.cuda.Event | None]]
+
+
+class KVSender:
+    def __init__(
+        self, pool: Tensor, kernels: Kernels, listener: socket.socket, token: str, timeout: float
+    ) -> None:
+        self._pool, self._kernels, self._token, self._timeout = pool, kernels, token, timeout
+        self._offers: dict[Key, _Offer] = {}
+        self._changed = threading.Condition()
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+
+    def offer(self, tenants: Sequence[Tenant]) -> Callable[[int], None]:
+        marks: list[tuple[int, torch.cuda.Event | None]] = []
+        with self._changed:
+            for tenant in tenants:
+                self._offers[tenant.request, tenant.attempt] = _Offer(tenant.pages, tenant.last_step, marks)
+
+        def after_kv(layer: int) -> None:
+            event = torch.cuda.current_stream().record_event() if self._pool.is_cuda else None
+            with self._changed:
+                marks.append((layer + 1, event))
+                self._changed.notify_all()
+
+        return after_kv
+
+    def withdraw(self, key: Key) -> None:
+        """A read that is under way may now see anything; the Router has dropped its attempt."""
+        with self._changed:
+            self._offers.pop(key, None)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(ConnectionError):
+                threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        group = None
+        try:
+            connection.settimeout(self._timeout)
+            channel = Channel(connection, CODEC)
+            opening = channel.receive(MAX_FIRST_FRAME)
+            if not isinstance(opening, Open) or not hmac.compare_digest(
+                opening.token.encode(), self._token.encode()
+            ):
+                return
+            lane = Lane(self._pool, self._kernels)
+            channel.send([self._describe_pool()])
+            if not isinstance(use := channel.receive(), Use):
+                raise ProtocolError("the receiver chose no transport")
+            if use.transport != "ipc":
+                group = PairGroup(use.transport, SENDER, channel, self._pool.device, self._timeout)
+            connection.settimeout(None)
+            self._stream(channel, lane, group)
+        except (OSError, RuntimeError) as error:
+            logger.debug("A KV link ended: %s", error)  # the receiver reports what that interrupts
+        finally:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
+            if group is not None:
+                group.close()
+
+    def _describe_pool(self) -> Pool:
+        handle, offset = None, 0
+        if self._pool.is_cuda:
+            with contextlib.suppress(OSError):  # as with expandable segments, which have no handle
+                handle, offset = ipc.export(self._pool)
+        return Pool(self._pool.shape[2], ipc.machine_id(), gpu_id(self._pool), handle, offset)
+
+    def _stream(self, channel: Channel, lane: Lane, group: PairGroup | None) -> None:
+        sent: dict[Key, int] = {}  # for each wanted request, the layers that have gone
+        closed = threading.Event()
+        threading.Thread(target=self._read_wants, args=(channel, sent, closed), daemon=True).start()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: closed.is_set() or self._next(sent) is not None)
+                if closed.is_set() or (due := self._next(sent)) is None:
+                    return
+                key, offer = due
+                start = sent[key]
+                marks = [mark for mark in offer.marks if mark[0] > start]
+            stop = _layers_written(marks)
+            channel.send([Layers(*key, start, stop, offer.pages)])
+            if group is not None:
+                for layer in range(start, stop):
+                    group.send(lane.read_layer(layer, offer.pages))
+            with self._changed:
+                sent[key] = stop
+                if stop == len(self._pool):
+                    del sent[key]
+
+    def _next(self, sent: dict[Key, int]) -> tuple[Key, _Offer] | None:
+        """The request to serve: of the oldest step, the one that is furthest behind."""
+        for withdrawn in sent.keys() - self._offers.keys():
+            del sent[withdrawn]
+        offers = [(key, self._offers[key]) for key in sent]
+        due = [(key, offer) for key, offer in offers if offer.marks and offer.marks[-1][0] > sent[key]]
+        return min(due, key=lambda item: (item[1].step, sent[item[0]]), default=None)
+
+    def _read_wants(self, channel: Channel, sent: dict[Key, int], closed: threading.Event) -> None:
+        with contextlib.suppress(OSError):
+            while isinstance(want := channel.receive(), Want):
+                with self._changed:
+                    sent[want.request, want.attempt] = 0
+                    self._changed.notify_all()
+        with self._changed:
+            closed.set()
+            self._changed.notify_all()
+
+
+def _layers_written(marks: list[tuple[int, torch.cuda.Event | None]]) -> int:
+    """Wait for the first mark, and return the last that has been reached."""
+    if marks[0][1] is not None:
+        marks[0][1].synchronize()
+    reached = marks[0][0]
+    for layers, event in marks[1:]:
+        if event is not None and not event.query():
+            break
+        reached = layers
+    return reached

@@ -1,0 +1,95 @@
+"""A worker's end of the control plane. Threads do the I/O, so that no step waits for the server."""
+
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from sangam.cluster.launch import WorkerOptions
+from sangam.cluster.members import CODEC
+from sangam.cluster.messages import PROTOCOL, Failed, Heartbeat, Hello, Refused, Welcome
+from sangam.cluster.wire import Channel
+from sangam.core.errors import ConfigError
+
+_CONNECT_TIMEOUT = 10.0
+
+
+class Uplink:
+    def __init__(self, options: WorkerOptions, token: str) -> None:
+        """Join the server. From here on, losing it ends this process."""
+        self.heartbeat: Callable[[], Heartbeat] = lambda: Heartbeat(0, False, 0)
+        self.on_message: Callable[[object], None] = lambda _: None
+        self._launched = options.launch is not None
+        self._failed = False
+        self._outbox: queue.SimpleQueue[Sequence[object] | threading.Event] = queue.SimpleQueue()
+        address = f"{options.host}:{options.port}"
+        try:
+            connection = socket.create_connection((options.host, options.port), _CONNECT_TIMEOUT)
+            self._channel = Channel(connection, CODEC)
+            hello = Hello(PROTOCOL, token, options.role, socket.gethostname(), os.getpid(), options.launch)
+            self._channel.send([hello])
+            answer = self._channel.receive()
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot join {address}, which must be a --cluster-port: {error}") from None
+        if not isinstance(answer, Welcome):
+            reason = answer.reason if isinstance(answer, Refused) else "it gave no reason"
+            raise ConfigError(f"the server at {address} refused this worker: {reason}")
+        self.welcome = answer
+        self.local_host = self._channel.local_host
+        connection.settimeout(None)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # unacknowledged heartbeats reveal a cut link
+            patience = int(2000 * answer.settings.worker_timeout)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+        for work in (self._read, self._write):
+            threading.Thread(target=work, daemon=True).start()
+
+    def send(self, messages: Sequence[object]) -> None:
+        """Safe in any thread, and in a signal handler."""
+        self._outbox.put(messages)
+
+    def fail(self, failed: Failed) -> None:
+        """Say why this worker cannot start. The caller then ends the process."""
+        self._failed = True
+        self.send([failed])
+        written = threading.Event()
+        self._outbox.put(written)
+        written.wait(_CONNECT_TIMEOUT)
+
+    def _read(self) -> None:
+        try:
+            while not isinstance(message := self._channel.receive(), Refused):
+                self.on_message(message)
+        except OSError as error:
+            if self._failed:
+                return
+            self._exit(None if self._launched else f"lost the server: {error}")
+        self._exit(f"the server refused this worker: {message.reason}")
+
+    def _write(self) -> None:
+        interval = min(self.welcome.settings.worker_timeout / 4, 1.0)
+        due = 0.0
+        try:
+            while True:
+                if time.monotonic() >= due:
+                    self._channel.send([self.heartbeat()])
+                    due = time.monotonic() + interval
+                try:
+                    item = self._outbox.get(timeout=max(due - time.monotonic(), 0))
+                except queue.Empty:
+                    continue
+                if isinstance(item, threading.Event):
+                    item.set()
+                else:
+                    self._channel.send(item)
+        except OSError:
+            self._channel.interrupt()  # the reader reports it, after any refusal that has arrived
+
+    @staticmethod
+    def _exit(reason: str | None) -> NoReturn:
+        if reason:
+            print(f"sangam: error: {reason}", file=sys.stderr, flush=True)
+        os._exit(1)  # the main thread may be deep in a step, or hung in one

@@ -1,0 +1,154 @@
+"""A worker process: joins the server, loads the model, and runs the loop until it is told to stop."""
+
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+import msgspec
+
+from sangam.cluster.launch import WorkerOptions
+from sangam.cluster.messages import Accepted, Draining, Failed, Heartbeat, Loading, Peer, PeerGone, Ready
+from sangam.cluster.uplink import Uplink
+from sangam.core.errors import ConfigError, SangamError
+from sangam.core.messages import Command, Report
+from sangam.core.passes import PassPlanner
+from sangam.core.scheduler import Scheduler
+from sangam.core.settings import TOKEN_VARIABLE, Settings
+from sangam.models.checkpoint import open_checkpoint
+
+logger = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    def __init__(self, options: WorkerOptions, token: str, uplink: Uplink) -> None:
+        # Imported only now, so that a refusal or the server's death is noticed without waiting for torch.
+        import torch
+
+        from sangam.cluster.transfer.endpoint import TransferEndpoint
+        from sangam.engine.loop import WorkerLoop
+        from sangam.engine.startup import load
+
+        if options.threads is not None:
+            torch.set_num_threads(options.threads)
+        self._uplink = uplink
+        self._joined_by_hand = options.launch is None
+        settings = _own_settings(uplink.welcome.settings, options)
+        checkpoint = open_checkpoint(settings, warn=False)
+        loaded = load(settings, checkpoint, uplink.welcome.token_limit, options.memory_share, self._progress)
+        pool = loaded.runner.sequences.kv.pool
+
+        planner = PassPlanner(checkpoint.spec.shifted, settings.forced_commits)
+        self._scheduler = Scheduler(loaded.capacity, planner, settings.ordering == "fewest-blocks")
+        self._free_pages = loaded.capacity.pages
+        self._transfers = TransferEndpoint(
+            pool,
+            loaded.runner.model.kernels,
+            (options.kv_host or uplink.local_host, options.kv_port),
+            token,
+            settings.worker_timeout,
+            lambda fetched: uplink.send([fetched]),
+        )
+        self._loop = WorkerLoop(self._scheduler, loaded.runner, self._transfers, self._report, pool.is_cuda)
+        dtype = str(pool.dtype).removeprefix("torch.")
+        fingerprint = loaded.weights.fingerprint()
+        self._ready = Ready(loaded.capacity, str(pool.device), dtype, fingerprint, *self._transfers.address)
+
+    def run(self) -> None:
+        gc.freeze()  # a full collection over torch's objects would stall a step
+        sys.setswitchinterval(0.0005)  # the loop and the I/O threads must not keep each other waiting
+        self._uplink.heartbeat, self._uplink.on_message = self._heartbeat, self._receive
+        self._uplink.send([self._ready])
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._drain)
+        self._loop.run()
+
+    def _drain(self, number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends it at once
+        self._uplink.send([Draining()])
+
+    def _progress(self, text: str) -> None:
+        self._uplink.send([Loading(text)])
+        if self._joined_by_hand:
+            logger.info("%s", text)
+
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(self._loop.steps, self._loop.busy, self._scheduler.pages.free)
+
+    def _report(self, reports: Sequence[Report]) -> None:
+        if self._scheduler.pages.free != self._free_pages:
+            self._free_pages = self._scheduler.pages.free
+            self._uplink.send([self._heartbeat(), *reports])
+        elif reports:
+            self._uplink.send(reports)
+
+    def _receive(self, message: object) -> None:
+        if isinstance(message, Command):
+            self._loop.commands.put(message)
+        elif isinstance(message, Peer):
+            self._transfers.add_peer(message.worker, (message.host, message.port))
+        elif isinstance(message, PeerGone):
+            self._transfers.remove_peer(message.worker)
+        elif isinstance(message, Accepted) and self._joined_by_hand:
+            logger.info("Joined the cluster")
+
+
+def _own_settings(shared: Settings, options: WorkerOptions) -> Settings:
+    names = ("model", "device", "dtype", "kv_cache_tokens", "gpu_memory_utilization")
+    own = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+    if options.role == "prefill":
+        own["token_budget"] = shared.prefill_token_budget
+    return replace(shared, **own)
+
+
+def run_worker(options: WorkerOptions, token: str) -> NoReturn:
+    """Raises ConfigError if a worker that was started by hand cannot join or load."""
+    uplink = Uplink(options, token)
+    try:
+        worker = Worker(options, token, uplink)
+    except Exception as error:
+        if not isinstance(error, SangamError):
+            traceback.print_exc()
+        reason = " ".join(str(error).split()) or repr(error)
+        uplink.fail(Failed(reason))
+        if options.launch is None:
+            raise ConfigError(reason) from None
+        os._exit(1)
+    status = 0
+    try:
+        worker.run()
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    sys.stderr.flush()
+    os._exit(status)  # tearing down CUDA or a process group in good order can hang
+
+
+def _die_with(parent: int) -> None:
+    """Covers a worker that is stopped or hung, and so cannot notice that its connection closed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def _main() -> None:
+    options = msgspec.json.decode(sys.argv[1], type=WorkerOptions)
+    if options.parent is not None:
+        _die_with(options.parent)
+    try:
+        run_worker(options, os.environ.pop(TOKEN_VARIABLE))
+    except ConfigError as error:
+        sys.exit(f"sangam: error: {error}")
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,89 @@
+"""What the Router and a worker's Scheduler tell each other.
+
+A request's id is its place in the order of arrival. Its attempt number rises each time it is routed,
+so that a late message about an earlier attempt is recognised and dropped.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sangam.core.state import RequestState
+
+
+@dataclass(slots=True)
+class Prefill:
+    """Begin a turn. With `hand_off`, run only its prefill and hold the KV until `Release`."""
+
+    request: int
+    attempt: int
+    state: RequestState
+    hand_off: bool = False
+
+
+@dataclass(slots=True)
+class Fetch:
+    """Reserve pages and fill them with the KV that the worker `sender` holds or is computing."""
+
+    request: int
+    attempt: int
+    state: RequestState
+    sender: int
+
+
+@dataclass(slots=True)
+class Decode:
+    """Carry on from `state` with the fetched KV."""
+
+    request: int
+    attempt: int
+    state: RequestState
+
+
+@dataclass(slots=True)
+class Release:
+    request: int
+    attempt: int
+
+
+@dataclass(slots=True)
+class Keep:
+    """Which requests begin their next block on the same worker rather than go back to the Router."""
+
+    requests: Literal["all", "resident", "none"]
+
+
+@dataclass(slots=True)
+class Stop:
+    """A drained worker may exit."""
+
+
+Command = Prefill | Fetch | Decode | Release | Keep | Stop
+
+
+@dataclass(slots=True)
+class Started:
+    """A prefill that is to be handed off is on the device."""
+
+    request: int
+    attempt: int
+
+
+@dataclass(slots=True)
+class Passed:
+    """What one pass committed. `left` says that the worker has let go of the request."""
+
+    request: int
+    attempt: int
+    offsets: list[int]
+    tokens: list[int]
+    left: bool
+
+
+@dataclass(slots=True)
+class Fetched:
+    request: int
+    attempt: int
+    succeeded: bool
+
+
+Report = Started | Passed | Fetched

@@ -1,0 +1,43 @@
+"""A request's next pass, put together from its cache policy and its unmasking rule."""
+
+from dataclasses import dataclass
+
+from sangam.core.policies import policy_of
+from sangam.core.rules import Commit, commit_rule
+from sangam.core.state import RequestState
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    number: int
+    prefill: bool
+    rows: range  # the positions that it runs
+    candidates: list[int]  # the canvas offsets that it may commit
+    commit: Commit
+
+
+@dataclass(frozen=True)
+class PassPlanner:
+    shifted: bool
+    forced_commits: tuple[int, int] | None = None
+
+    def next_pass(self, state: RequestState, after: Pass | None = None) -> Pass:
+        """Plan the pass that follows `state`, or the one that follows the unfinished pass `after`.
+
+        In that case some candidates will have been committed by then; the sampler skips those.
+        """
+        number = state.passes + (after is not None)
+        block_pass = number - state.block_first_pass
+        policy = policy_of(state)
+        prefill, rows = policy.rows(state, block_pass)
+        candidates = state.masked_offsets()
+        if self.forced_commits:
+            commit = Commit(*self.forced_commits)
+        elif self.shifted and policy.decodes and block_pass == 0:
+            # A decode lacks the row that predicts the block's first position, so the prefill fixes it.
+            candidates, commit = candidates[:1], Commit()
+        else:
+            # Only `steps` reads the number of masks, and its counts are known in advance.
+            masks = len(candidates) - (after.commit.fewest if after else 0)
+            commit = commit_rule(state.decoding, state.block, block_pass, masks)
+        return Pass(number, prefill, rows, candidates, commit)

@@ -1,0 +1,94 @@
+"""Where a prefill goes, and where its KV goes afterwards: the paper's Algorithm 2."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from sangam.core.layout import Role
+from sangam.core.room import Need, Room
+
+Routing = Literal["least-loaded", "round-robin", "random"]
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    """The Router's view of a worker."""
+
+    id: int
+    role: Role
+    host: str
+    room: Room
+    outstanding: int = 0  # o_w: prefill tokens assigned and not yet processed
+    held: int = 0  # tokens of every request assigned
+    requests: set[int] = field(default_factory=set)
+    draining: bool = False
+    quarantined: int | None = None  # a suspect request that has this worker to itself
+    last_chosen: int = 0
+
+    def has_room(self, need: Need) -> bool:
+        return self.room.fits(need) and self.quarantined is None
+
+
+class Placement:
+    def __init__(self, overflow_threshold: float, routing: Routing = "least-loaded", seed: int = 0) -> None:
+        self._threshold = overflow_threshold
+        self._routing = routing
+        self._random = random.Random(seed)
+        self._choices = itertools.count(1)
+        self.set_workers([])
+
+    def set_workers(self, workers: Iterable[Worker]) -> None:
+        self.serving = [worker for worker in workers if not worker.draining]
+        self._prefill = [worker for worker in self.serving if worker.role == "prefill"]
+        self._colocated = [worker for worker in self.serving if worker.role == "colocated"]
+        self.decode_side = [worker for worker in self.serving if worker.role != "prefill"]
+
+    @property
+    def disaggregated(self) -> bool:
+        """When one side has no workers, the other takes its work as colocated workers do."""
+        return bool(self._prefill and self.decode_side)
+
+    def for_prefill(self, need: Need, decodes_pending: bool) -> Worker | None:
+        """None means that the request joins the pending queue."""
+        if not self.disaggregated:
+            return self.for_whole_turn(need, self.serving)
+        worker = self._least_loaded(self._prefill, need)
+        # A pending decode fits nowhere, so no worker has room after it.
+        if worker is None and self._threshold < math.inf and not decodes_pending:
+            worker = self._least_loaded(self._colocated, need)
+        return worker
+
+    def for_whole_turn(self, need: Need, pool: list[Worker]) -> Worker | None:
+        """Where to wait in a Batcher; a worker without room will do if all are full."""
+        candidates = [worker for worker in pool if worker.has_room(need)]
+        if candidates:
+            return self._choose(candidates, lambda worker: (worker.outstanding, worker.held))
+        candidates = [worker for worker in pool if worker.quarantined is None]
+        return self._choose(candidates, lambda worker: (-worker.room.tokens, worker.outstanding))
+
+    def for_decode(self, need: Need, sender: Worker) -> Worker | None:
+        """KV is large, so a receiver on the sender's host comes first."""
+        candidates = [worker for worker in self.decode_side if worker.has_room(need)]
+        near = [worker for worker in candidates if worker.host == sender.host]
+        return self._choose(near or candidates, lambda worker: (worker.held, worker.outstanding))
+
+    def for_suspect(self) -> Worker | None:
+        return next((worker for worker in self.serving if not worker.requests), None)
+
+    def _least_loaded(self, pool: list[Worker], need: Need) -> Worker | None:
+        under = [worker for worker in pool if worker.outstanding < self._threshold and worker.has_room(need)]
+        return self._choose(under, lambda worker: (worker.outstanding, worker.held))
+
+    def _choose(self, candidates: list[Worker], load: Callable[[Worker], tuple[int, int]]) -> Worker | None:
+        if not candidates:
+            return None
+        if self._routing == "least-loaded":
+            return min(candidates, key=load)
+        if self._routing == "random":
+            return self._random.choice(candidates)
+        chosen = min(candidates, key=lambda worker: worker.last_chosen)
+        chosen.last_chosen = next(self._choices)
+        return chosen

@@ -1,0 +1,274 @@
+"""Follows every request from worker to worker, and replays what a fault interrupts."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from sangam.core.layout import Role
+from sangam.core.messages import (
+    Command,
+    Decode,
+    Fetch,
+    Fetched,
+    Keep,
+    Passed,
+    Prefill,
+    Release,
+    Report,
+    Started,
+    Stop,
+)
+from sangam.core.placement import Placement, Worker
+from sangam.core.policies import policy_of
+from sangam.core.room import Capacity, Need, Room
+from sangam.core.state import RequestState
+
+# A request that saw this many workers die during one block runs alone, so that the blame is its own.
+FAULTS_BEFORE_QUARANTINE = 2
+MAX_FAULTS = 4
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: int
+    state: RequestState
+    need: Need
+    attempt: int = 0
+    worker: Worker | None = None
+    outstanding: int = 0  # its part of its worker's o_w
+    waiting: bool = False  # for a worker, or for room on one
+    faults: int = 0
+    transfer_failed: bool = False
+    # While its KV is on the way from `worker` to `receiver`:
+    hand_off: bool = False
+    receiver: Worker | None = None
+    prefilled: bool = False
+    fetched: bool = False
+
+
+class Router:
+    """Events in through the methods; commands out through `send`, which must keep their order."""
+
+    def __init__(self, placement: Placement, send: Callable[[int, Command], None]) -> None:
+        self.workers: dict[int, Worker] = {}
+        self.jobs: dict[int, Job] = {}
+        self.waiting = 0
+        self.transfers: dict[int, Job] = {}  # prefilled, with a receiver that lacks the KV so far
+        self._placement = placement
+        self._send = send
+        self._pending: OrderedDict[int, Job] = OrderedDict()
+        self._pending_decodes: OrderedDict[int, Job] = OrderedDict()
+
+    @property
+    def can_serve(self) -> bool:
+        return bool(self._placement.serving)
+
+    def submit(self, request: int, state: RequestState) -> None:
+        """`state` is updated in place as passes are reported. It must fit every worker's empty pool."""
+        job = self.jobs[request] = Job(request, state, Need.of(state))
+        self._enqueue(job)
+        self._dispatch()
+
+    def cancel(self, request: int) -> None:
+        if job := self.jobs.pop(request, None):
+            self._release(job)
+            self._dispatch()
+
+    def report(self, worker: int, report: Report) -> None:
+        job = self.jobs.get(report.request)
+        if job is None or job.attempt != report.attempt or worker not in self.workers:
+            return
+        match report:
+            case Passed():
+                self._passed(job, report)
+            case Started():
+                self._pending_decodes[job.id] = job
+                self._dispatch()
+            case Fetched():
+                self._fetched(job, report.succeeded)
+
+    def add_worker(self, id: int, role: Role, host: str, capacity: Capacity) -> None:
+        self.workers[id] = Worker(id, role, host, Room(capacity))
+        self._workers_changed()
+
+    def drain_worker(self, id: int) -> None:
+        """Give the worker nothing new, and stop it once its requests have ended their blocks."""
+        worker = self.workers[id]
+        if not worker.draining:
+            worker.draining = True
+            if not worker.requests:
+                self._send(id, Stop())
+            self._workers_changed()
+
+    def lose_worker(self, id: int) -> list[int]:
+        """Replay the worker's requests. Returns those that are given up for killing workers."""
+        worker = self.workers.pop(id)
+        jobs = [self.jobs[request] for request in worker.requests]
+        for job in jobs:
+            job.faults += not job.waiting
+        given_up = [job.id for job in jobs if job.faults >= MAX_FAULTS]
+        for request in given_up:
+            self._release(self.jobs.pop(request))
+        self._replay(job for job in jobs if job.id in self.jobs)
+        self._workers_changed()
+        return given_up
+
+    def _workers_changed(self) -> None:
+        self._placement.set_workers(self.workers.values())
+        for worker in self.workers.values():
+            self._say_what_to_keep(worker)
+        if not self._placement.decode_side:
+            self._replay(job for job in self.jobs.values() if job.hand_off and job.receiver is None)
+        self._dispatch()
+
+    def _say_what_to_keep(self, worker: Worker) -> None:
+        if worker.draining or worker.quarantined is not None:
+            self._send(worker.id, Keep("none"))
+        else:
+            # With one worker there is nothing to decide, and a trip here would cost each block a step.
+            self._send(worker.id, Keep("all" if len(self._placement.serving) == 1 else "resident"))
+
+    def _passed(self, job: Job, report: Passed) -> None:
+        state = job.state
+        block_ended = state.commit(report.offsets, report.tokens)
+        self._set_waiting(job, False)
+        if block_ended:
+            job.faults = 0
+
+        was_outstanding = job.outstanding
+        if report.left or (block_ended and job.hand_off):
+            self._release(job, worker_knows=report.left)
+            if state.finish_reason is None:
+                self._enqueue(job)
+            else:
+                del self.jobs[job.id]
+        elif job.hand_off:
+            job.prefilled = True
+            self._set_outstanding(job, 0)
+            self._advance_hand_off(job)
+        else:
+            prefill_is_next = block_ended or not policy_of(state).decodes
+            self._set_outstanding(job, job.need.tokens if prefill_is_next else 0)
+        if block_ended or job.outstanding < was_outstanding:
+            self._dispatch()
+
+    def _fetched(self, job: Job, succeeded: bool) -> None:
+        if not job.hand_off:
+            return
+        if succeeded:
+            job.fetched = True
+            self._advance_hand_off(job)
+        else:
+            # The link may be down for good, and the request can do without it.
+            job.transfer_failed = True
+            self._replay([job])
+        self._dispatch()
+
+    def _advance_hand_off(self, job: Job) -> None:
+        if job.receiver is None or not job.prefilled:
+            return
+        if not job.fetched:
+            self.transfers[job.id] = job
+            return
+        assert job.worker is not None
+        self.transfers.pop(job.id, None)
+        self._vacate(job, job.worker)
+        job.worker, job.receiver, job.hand_off = job.receiver, None, False
+        self._send(job.worker.id, Decode(job.id, job.attempt, job.state.copy()))
+
+    def _dispatch(self) -> None:
+        """Serve both queues from their heads; KV goes to pending decodes first."""
+        while self._pending_decodes and self._place_decode(next(iter(self._pending_decodes.values()))):
+            self._pending_decodes.popitem(last=False)
+        while self._pending and self._place_prefill(next(iter(self._pending.values()))):
+            self._pending.popitem(last=False)
+
+    def _place_decode(self, job: Job) -> bool:
+        assert job.worker is not None
+        job.receiver = self._placement.for_decode(job.need, job.worker)
+        if job.receiver is None:
+            return False
+        self._occupy(job, job.receiver)
+        self._send(job.receiver.id, Fetch(job.id, job.attempt, job.state.copy(), job.worker.id))
+        self._advance_hand_off(job)
+        return True
+
+    def _place_prefill(self, job: Job) -> bool:
+        placement = self._placement
+        suspect = job.faults >= FAULTS_BEFORE_QUARANTINE
+        if suspect:
+            worker = placement.for_suspect()
+        elif job.transfer_failed and placement.disaggregated:
+            worker = placement.for_whole_turn(job.need, placement.decode_side)
+        else:
+            worker = placement.for_prefill(job.need, bool(self._pending_decodes))
+        if worker is None:
+            return False
+        job.worker = worker
+        job.hand_off = (
+            worker.role == "prefill"
+            and placement.disaggregated
+            and policy_of(job.state).decodes
+            and not suspect
+        )
+        self._set_waiting(job, not worker.has_room(job.need))
+        self._set_outstanding(job, job.need.tokens)
+        self._occupy(job, worker)
+        if suspect:
+            worker.quarantined = job.id
+            self._say_what_to_keep(worker)
+        self._send(worker.id, Prefill(job.id, job.attempt, job.state.copy(), job.hand_off))
+        return True
+
+    def _enqueue(self, job: Job) -> None:
+        self._pending[job.id] = job
+        self._set_waiting(job, True)
+
+    def _replay(self, jobs: Iterable[Job]) -> None:
+        """The one remedy for every fault. Replays go to the head of the queue, oldest first."""
+        for job in sorted(jobs, key=lambda job: -job.id):
+            self._release(job)
+            job.state.rewind()
+            self._enqueue(job)
+            self._pending.move_to_end(job.id, last=False)
+
+    def _release(self, job: Job, worker_knows: bool = False) -> None:
+        """Give up all that the job holds, and end its attempt."""
+        self._set_waiting(job, False)
+        self._set_outstanding(job, 0)
+        for worker in (job.worker, job.receiver):
+            if worker is not None:
+                self._vacate(job, worker, worker_knows)
+        for queue in (self._pending, self._pending_decodes, self.transfers):
+            queue.pop(job.id, None)
+        job.worker = job.receiver = None
+        job.hand_off = job.prefilled = job.fetched = False
+        job.attempt += 1
+
+    def _occupy(self, job: Job, worker: Worker) -> None:
+        worker.room.take(job.need)
+        worker.held += job.need.tokens
+        worker.requests.add(job.id)
+
+    def _vacate(self, job: Job, worker: Worker, worker_knows: bool = False) -> None:
+        worker.room.give_back(job.need)
+        worker.held -= job.need.tokens
+        worker.requests.remove(job.id)
+        if worker.id not in self.workers:
+            return
+        if worker.quarantined == job.id:
+            worker.quarantined = None
+            self._say_what_to_keep(worker)
+        if not worker_knows:
+            self._send(worker.id, Release(job.id, job.attempt))
+        if worker.draining and not worker.requests:
+            self._send(worker.id, Stop())
+
+    def _set_outstanding(self, job: Job, tokens: int) -> None:
+        if job.worker is not None:
+            job.worker.outstanding += tokens - job.outstanding
+        job.outstanding = tokens
+
+    def _set_waiting(self, job: Job, waiting: bool) -> None:
+        self.waiting += waiting - job.waiting
+        job.waiting = waiting

@@ -1,0 +1,40 @@
+"""Unmasking rules: how many of a pass's candidates are committed."""
+
+import math
+from typing import NamedTuple
+
+from sangam.core.decoding import Decoding
+
+_LAST_TIME = 0.001  # where Dream's time, falling from 1, ends
+
+
+class Commit(NamedTuple):
+    """What the sampler needs to choose a count, which is the largest that any field asks for."""
+
+    fewest: int = 1
+    most: int = 1  # above `fewest`, the sampler draws a count between the two
+    threshold: float = math.inf
+    factor: float = 0.0  # 0 turns the factor rule off
+
+
+def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> Commit:
+    """The rule for pass `block_pass` of a block that has `masks` masks left."""
+    if decoding.steps is None:
+        if decoding.factor is not None:
+            return Commit(factor=decoding.factor)
+        return Commit(threshold=decoding.threshold)
+
+    blocks = decoding.gen_length // decoding.block_length
+    steps = max(1, _share(decoding.steps, blocks, block))
+    if block_pass >= steps - 1:
+        count = masks
+    elif decoding.schedule == "even":
+        count = _share(decoding.block_length, steps, block_pass)
+    else:
+        now, then = (1 - (1 - _LAST_TIME) * j / steps for j in (block_pass, block_pass + 1))
+        count = math.floor(masks * (1 - then / now))
+    return Commit(count, count)
+
+
+def _share(total: int, parts: int, index: int) -> int:
+    return total // parts + (index < total % parts)

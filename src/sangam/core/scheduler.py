@@ -1,0 +1,188 @@
+"""One worker's requests: their pages, and the passes of each step. It serves every role."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sangam.core.batcher import Batcher
+from sangam.core.messages import Command, Decode, Fetch, Keep, Passed, Prefill, Release
+from sangam.core.pages import PageAllocator
+from sangam.core.passes import Pass, PassPlanner
+from sangam.core.policies import policy_of
+from sangam.core.room import Capacity, Need, Room
+from sangam.core.state import RequestState
+
+_PACE_DECAY = 0.9
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    """A request on this worker."""
+
+    request: int
+    attempt: int
+    state: RequestState
+    need: Need
+    hand_off: bool = False
+    sender: int | None = None
+    slot: int | None = None  # its row in the device's token and page tables, once seated
+    pages: list[int] = field(default_factory=list)
+    uploaded: bool = False  # whether those rows have been written
+    in_flight: list[Pass] = field(default_factory=list)
+    last_step: int = -1
+    pace: float = 1.0  # about the most tokens that a recent pass committed
+
+
+@dataclass(slots=True)
+class Step:
+    number: int
+    passes: list[tuple[Tenant, Pass]]
+
+
+class Scheduler:
+    """Call `plan` and `finish` in turn. While `may_plan_ahead`, one more step can be planned first."""
+
+    def __init__(self, capacity: Capacity, planner: PassPlanner, shortest_first: bool = False) -> None:
+        self.pages = PageAllocator(capacity.pages)
+        self.batcher: Batcher[Tenant] = Batcher(capacity.token_budget, capacity.step_rows, self)
+        self._room = Room(capacity)
+        self._planner = planner
+        self._shortest_first = shortest_first
+        self._free_slots = list(reversed(range(capacity.seats)))
+        self._keep = Keep("resident")
+        self._tenants: dict[int, Tenant] = {}
+        self._running: dict[int, Tenant] = {}
+        self._fetches: OrderedDict[int, Tenant] = OrderedDict()  # waiting for pages
+        self._leaving: list[Tenant] = []  # gone, but a step in flight still writes to their pages
+        self._planned = 0
+        self._finished = 0
+
+    def handle(self, command: Command) -> None:
+        match command:
+            case Prefill(request, attempt, state, hand_off):
+                self._tenants[request] = Tenant(request, attempt, state, Need.of(state), hand_off)
+                self._queue_prefill(self._tenants[request])
+            case Fetch(request, attempt, state, sender):
+                tenant = Tenant(request, attempt, state, Need.of(state), sender=sender)
+                self._tenants[request] = self._fetches[request] = tenant
+            case Decode(request, _, state):
+                self._tenants[request].state = state
+                self._running[request] = self._tenants[request]
+            case Release(request, attempt):
+                if request in self._tenants and self._tenants[request].attempt == attempt:
+                    self._release(self._tenants[request])
+            case Keep():
+                self._keep = command
+
+    def seat_fetches(self) -> list[Tenant]:
+        """Reserve pages for incoming KV, and return the requests whose transfer can begin."""
+        seated = []
+        while self._fetches and self.has_room_for(next(iter(self._fetches.values()))):
+            seated.append(self._fetches.popitem(last=False)[1])
+            self.seat(seated[-1])
+        return seated
+
+    def may_plan_ahead(self) -> bool:
+        """Whether every request in flight is expected to want a decode next.
+
+        A wrong yes wastes one decode, whose result is discarded. A wrong no idles the device briefly.
+        """
+        for tenant in self._running.values():
+            if not tenant.in_flight:
+                continue
+            state, current = tenant.state, tenant.in_flight[0]
+            expected = tenant.pace if state.decoding.steps is None else current.commit.fewest
+            if len(state.masked_offsets()) < expected + 1 or self._prefill_is_next(state, ahead=1):
+                return False
+        return True
+
+    def plan(self) -> Step | None:
+        passes = [(tenant, self._next_pass(tenant)) for tenant in self._running.values()]
+        for tenant in self.batcher.admit(sum(len(planned.rows) for _, planned in passes)):
+            passes.append((tenant, self._next_pass(tenant)))
+            if not tenant.hand_off:
+                self._running[tenant.request] = tenant
+        if not passes:
+            return None
+        self._planned += 1
+        return Step(self._planned, passes)
+
+    def finish(self, step: Step, tokens: Sequence[int]) -> list[Passed]:
+        """Take a step's result: a token for each candidate in order, negative where none was committed."""
+        self._finished = step.number
+        reports = []
+        end = 0
+        for tenant, done in step.passes:
+            start, end = end, end + len(done.candidates)
+            if not tenant.in_flight or tenant.in_flight[0] is not done:
+                continue  # released, or planned ahead for a block that turned out to be finished
+            del tenant.in_flight[0]
+            result = tokens[start:end]
+            offsets = [offset for offset, token in zip(done.candidates, result, strict=True) if token >= 0]
+            reports.append(self._advance(tenant, offsets, [token for token in result if token >= 0]))
+        leaving, self._leaving = self._leaving, []
+        for tenant in leaving:
+            self._unseat(tenant)
+        return reports
+
+    def has_room_for(self, tenant: Tenant) -> bool:
+        return self._room.fits(tenant.need)
+
+    def seat(self, tenant: Tenant) -> None:
+        self._room.take(tenant.need)
+        tenant.pages = self.pages.allocate(self._room.capacity.pages_for(tenant.need.tokens))
+        tenant.slot = self._free_slots.pop()
+
+    def _next_pass(self, tenant: Tenant) -> Pass:
+        planned = self._planner.next_pass(tenant.state, tenant.in_flight[0] if tenant.in_flight else None)
+        tenant.in_flight.append(planned)
+        tenant.last_step = self._planned + 1
+        return planned
+
+    def _advance(self, tenant: Tenant, offsets: list[int], tokens: list[int]) -> Passed:
+        state = tenant.state
+        block_ended = state.commit(offsets, tokens)
+        tenant.pace = max(len(tokens), tenant.pace * _PACE_DECAY)
+        left = not tenant.hand_off and block_ended and not self._stays(state)
+        if left:
+            self._release(tenant)
+        elif not tenant.hand_off and self._prefill_is_next(state):
+            tenant.in_flight.clear()
+            del self._running[tenant.request]
+            self._queue_prefill(tenant)
+        return Passed(tenant.request, tenant.attempt, offsets, tokens, left)
+
+    def _stays(self, state: RequestState) -> bool:
+        keep = self._keep.requests
+        if state.finish_reason is not None:
+            return False
+        return keep == "all" or (keep == "resident" and policy_of(state).resident)
+
+    @staticmethod
+    def _prefill_is_next(state: RequestState, ahead: int = 0) -> bool:
+        return policy_of(state).rows(state, state.passes + ahead - state.block_first_pass).prefill
+
+    def _queue_prefill(self, tenant: Tenant) -> None:
+        state = tenant.state
+        order = (state.blocks_left if self._shortest_first else 0, tenant.request)
+        rows = policy_of(state).rows(state, state.passes - state.block_first_pass)
+        self.batcher.add(tenant, len(rows.positions), order, seated=tenant.slot is not None)
+
+    def _release(self, tenant: Tenant) -> None:
+        del self._tenants[tenant.request]
+        self._running.pop(tenant.request, None)
+        self._fetches.pop(tenant.request, None)
+        self.batcher.remove(tenant)
+        tenant.in_flight.clear()
+        self._unseat(tenant)
+
+    def _unseat(self, tenant: Tenant) -> None:
+        if tenant.slot is None:
+            return
+        if tenant.last_step > self._finished:
+            self._leaving.append(tenant)
+            return
+        self._room.give_back(tenant.need)
+        self.pages.release(tenant.pages)
+        self._free_slots.append(tenant.slot)
+        tenant.slot = None

@@ -1,0 +1,93 @@
+"""A request's token ids and how far it has got. The router's copy is the truth; KV is only a cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sangam.core.decoding import Decoding, FinishReason
+
+# Masked positions are negative, so a mask id in a prompt is never taken for a position to fill.
+MASKED = -1
+
+
+def pinned(token: int) -> int:
+    """A masked position that must be committed as `token`. It is its own inverse."""
+    return -2 - token
+
+
+@dataclass(slots=True)
+class RequestState:
+    """Offsets count from the start of the canvas, positions from the start of the prompt."""
+
+    prompt: list[int]
+    decoding: Decoding
+    canvas: list[int]
+    commit_passes: list[int]
+    passes: int = 0
+    block: int = 0
+    block_first_pass: int = 0
+    settled: int = 0  # committed offsets with no mask before them
+    final: int = 0  # the most that have ever been settled; the client may have seen these
+    finish_reason: FinishReason | None = None
+
+    @classmethod
+    def begin(cls, prompt: list[int], decoding: Decoding) -> "RequestState":
+        return cls(prompt, decoding, [MASKED] * decoding.gen_length, [-1] * decoding.gen_length)
+
+    def copy(self) -> "RequestState":
+        return replace(self, canvas=self.canvas.copy(), commit_passes=self.commit_passes.copy())
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.decoding.gen_length
+
+    @property
+    def block_offsets(self) -> range:
+        size = self.decoding.block_length
+        return range(self.block * size, (self.block + 1) * size)
+
+    @property
+    def blocks_left(self) -> int:
+        return -(-self.decoding.max_tokens // self.decoding.block_length) - self.block
+
+    def masked_offsets(self) -> list[int]:
+        """The candidates: what is still masked in the current block."""
+        canvas = self.canvas
+        return [offset for offset in range(self.settled, self.block_offsets.stop) if canvas[offset] < 0]
+
+    def commit(self, offsets: Sequence[int], tokens: Sequence[int]) -> bool:
+        """Record one pass, and say whether it ended the block or the reply."""
+        canvas, decoding = self.canvas, self.decoding
+        for offset, token in zip(offsets, tokens, strict=True):
+            canvas[offset] = token
+            self.commit_passes[offset] = self.passes
+        self.passes += 1
+
+        block_end = self.block_offsets.stop
+        while self.finish_reason is None and self.settled < block_end and canvas[self.settled] >= 0:
+            self.settled += 1
+            if canvas[self.settled - 1] in decoding.stop_ids:
+                self.finish_reason = "stop" if self.settled <= decoding.max_tokens else "length"
+        self.final = max(self.final, self.settled)
+
+        if self.finish_reason is None and self.settled < block_end:
+            return False
+        if self.finish_reason is None and block_end >= decoding.max_tokens:
+            self.finish_reason = "length"
+        if self.finish_reason is None:
+            self.block += 1
+            self.block_first_pass = self.passes
+        return True
+
+    def rewind(self) -> None:
+        """Go back to the start of the block, since a prefill from mid-block ids gives other tokens.
+
+        Tokens that the client may have seen are pinned, in case the replay rounds differently.
+        """
+        for offset in self.block_offsets:
+            if offset >= self.final:
+                self.canvas[offset] = MASKED
+            elif self.canvas[offset] >= 0:
+                self.canvas[offset] = pinned(self.canvas[offset])
+            self.commit_passes[offset] = -1
+        self.settled = self.block_offsets.start
+        self.passes = self.block_first_pass

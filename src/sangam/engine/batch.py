@@ -1,0 +1,100 @@
+"""Turns a step's passes into the tables that the model and the sampler read."""
+
+import numpy as np
+import torch
+
+from sangam.core.scheduler import Step
+from sangam.engine.packing import PackedTables
+from sangam.engine.sequences import Sequences
+from sangam.kernels import noise
+from sangam.kernels.reference import Kernels
+from sangam.kernels.tables import AttentionWork, Candidates, PassCounts, PassRule, Span
+from sangam.models.transformer import TrunkRows
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class TrunkBatch:
+    """Every row of every pass, end to end; then padding up to `size`."""
+
+    def __init__(self, size: int, passes: int, kernels: Kernels, sequences: Sequences) -> None:
+        self._size, self._kernels, self._sequences = size, kernels, sequences
+        sizes = dict.fromkeys(("token_index", "position", "kv_row"), size)
+        sizes["tiles"] = kernels.attention_table_size(size, passes)
+        self._tables = tables = PackedTables(sizes, sequences.tokens.device)
+        attention = AttentionWork([], tables["tiles"])
+        self.rows = TrunkRows(tables["token_index"], tables["position"], tables["kv_row"], attention)
+
+    def fill(self, step: Step) -> None:
+        sequences, spans = self._sequences, self.rows.attention.spans
+        spans.clear()
+        with self._tables.fill() as host:
+            end = 0
+            for tenant, planned in step.passes:
+                slot, rows = sequences.slot_of(tenant), planned.rows
+                start, end = end, end + len(rows)
+                positions = np.arange(rows.start, rows.stop)
+                host["position"][start:end] = positions
+                host["token_index"][start:end] = positions + slot * sequences.stride
+                host["kv_row"][start:end] = sequences.kv_rows[slot][rows.start : rows.stop]
+                spans.append(Span(start, len(rows), slot, tenant.state.length))
+            host["kv_row"][end:] = -1
+            self._kernels.plan_attention(spans, self._size, host["tiles"])
+
+
+class HeadBatch:
+    """One row for each candidate of each pass; then padding up to `size`."""
+
+    def __init__(self, size: int, passes: int, kernels: Kernels, sequences: Sequences, shifted: bool) -> None:
+        self._size, self._kernels, self._sequences, self._shifted = size, kernels, sequences, shifted
+        sizes = dict.fromkeys(("trunk_row", "token_index", "position", "pass_index"), size)
+        sizes["counts"] = passes * len(PassCounts._fields)
+        sizes["rules"] = passes * len(PassRule._fields)
+        sizes["tiles"] = kernels.attention_table_size(size, passes)
+        self._tables = tables = PackedTables(sizes, sequences.tokens.device)
+        self.trunk_rows = tables["trunk_row"]
+        self.attention = AttentionWork([], tables["tiles"])
+        self.candidates = Candidates(
+            tables["token_index"],
+            tables["position"],
+            tables["pass_index"],
+            tables["counts"].view(passes, -1),
+            tables["rules"].view(torch.float32).view(passes, -1),
+        )
+
+    def fill(self, step: Step) -> None:
+        spans = self.attention.spans
+        spans.clear()
+        offsets: list[int] = []
+        counts: list[int] = []
+        rules: list[float] = []
+        origins = []
+        trunk_start = 0
+        for index, (tenant, planned) in enumerate(step.passes):
+            state, commit, slot = tenant.state, planned.commit, self._sequences.slot_of(tenant)
+            decoding, size = state.decoding, len(planned.candidates)
+            spans.append(Span(len(offsets), size, slot, state.length))
+            draws = decoding.temperature > 0 or commit.most > commit.fewest
+            key = noise.pass_key(decoding.seed, planned.number) if draws else (0, 0)
+            by_entropy = decoding.confidence == "entropy"
+            counts += PassCounts(len(offsets), size, commit.fewest, commit.most, *key, by_entropy)
+            rules += PassRule(commit.threshold, commit.factor, decoding.temperature)
+            offsets += planned.candidates
+            origins.append((index, slot, len(state.prompt), planned.rows.start, trunk_start))
+            trunk_start += len(planned.rows)
+
+        for_each_row = np.repeat(np.array(origins), [span.rows for span in spans], axis=0)
+        indices, slots, prompt_lengths, first_positions, trunk_starts = for_each_row.T
+        positions = prompt_lengths + offsets
+        real = len(offsets)
+        with self._tables.fill() as host:
+            host["position"][:real] = positions
+            host["pass_index"][:real] = indices
+            host["token_index"][:real] = slots * self._sequences.stride + positions
+            # A shifted model reads the row before; a pass's first row has none, and reads its own.
+            host["trunk_row"][:real] = trunk_starts + np.maximum(
+                positions - first_positions - self._shifted, 0
+            )
+            host["counts"][: len(counts)] = counts
+            host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)
+            self._kernels.plan_attention(spans, self._size, host["tiles"])

@@ -1,0 +1,85 @@
+"""The worker loop, the same for every role: take commands, plan, launch, report."""
+
+import queue
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from sangam.core.messages import Command, Release, Report, Started, Stop
+from sangam.core.scheduler import Scheduler, Tenant
+from sangam.engine.runner import Launched, Runner
+
+
+class Transfers(Protocol):
+    """Moves KV between workers. No method may wait for a peer."""
+
+    def offer(self, tenants: Sequence[Tenant]) -> Callable[[int], None]:
+        """Let peers fetch these prefills. Returns the runner's `after_kv`."""
+
+    def fetch(self, tenant: Tenant) -> None: ...
+
+    def release(self, request: int, attempt: int) -> None:
+        """After this, no transfer writes to the request's pages."""
+
+
+class WorkerLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        transfers: Transfers,
+        report: Callable[[Sequence[Report]], None],
+        overlap: bool,
+    ) -> None:
+        """`report` is also called, perhaps with nothing, whenever pages may have been taken or freed."""
+        self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.steps = 0
+        self.busy = False
+        self._scheduler = scheduler
+        self._runner = runner
+        self._transfers = transfers
+        self._report = report
+        self._overlap = overlap
+        self._in_flight: Launched | None = None
+        self._stopped = False
+
+    def run(self) -> None:
+        while not self._stopped:
+            if not self.step() and not self._stopped:
+                self.busy = False
+                self._handle(self.commands.get())
+
+    def step(self) -> bool:
+        """Returns False when there is nothing to do until a command comes."""
+        self.busy = True
+        if not self._scheduler.may_plan_ahead():
+            self._finish(self._in_flight)
+            self._in_flight = None
+        while not self.commands.empty():
+            self._handle(self.commands.get())
+        for tenant in self._scheduler.seat_fetches():
+            self._transfers.fetch(tenant)
+
+        earlier, self._in_flight = self._in_flight, self._launch()
+        worked = earlier is not None or self._in_flight is not None
+        if not self._overlap:
+            earlier, self._in_flight = self._in_flight, None
+        self._finish(earlier)
+        return worked
+
+    def _handle(self, command: Command) -> None:
+        if isinstance(command, Release):
+            self._transfers.release(command.request, command.attempt)
+        self._stopped |= isinstance(command, Stop)
+        self._scheduler.handle(command)
+
+    def _launch(self) -> Launched | None:
+        step = self._scheduler.plan()
+        handed_off = [tenant for tenant, _ in step.passes if tenant.hand_off] if step else []
+        after_kv = self._transfers.offer(handed_off) if handed_off else None
+        self._report([Started(tenant.request, tenant.attempt) for tenant in handed_off])
+        return self._runner.launch(step, after_kv) if step else None
+
+    def _finish(self, launched: Launched | None) -> None:
+        if launched is not None:
+            self._report(self._scheduler.finish(launched.step, launched.wait()))
+            self.steps += 1

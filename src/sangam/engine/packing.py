@@ -1,0 +1,41 @@
+"""Several small int32 tables in one buffer, so that one copy takes them all to the device."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Array = npt.NDArray[np.int32]
+
+_ALIGNMENT = 4  # 16 bytes; Triton would compile a kernel again for another alignment
+
+
+@contextmanager
+def staged(target: Tensor) -> Iterator[Array]:
+    """Yield zeros of the target's shape, and copy them there afterwards without waiting for the device."""
+    host = torch.empty(target.shape, dtype=target.dtype, pin_memory=target.is_cuda)
+    array = host.numpy()
+    array.fill(0)
+    yield array
+    target.copy_(host, non_blocking=True)
+
+
+class PackedTables:
+    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+        self._slices = {}
+        end = 0
+        for name, size in sizes.items():
+            self._slices[name] = slice(end, end + size)
+            end += -(-size // _ALIGNMENT) * _ALIGNMENT
+        self._buffer = torch.empty(end, dtype=torch.int32, device=device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._buffer[self._slices[name]]
+
+    @contextmanager
+    def fill(self) -> Iterator[dict[str, Array]]:
+        with staged(self._buffer) as array:
+            yield {name: array[part] for name, part in self._slices.items()}

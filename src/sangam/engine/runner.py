@@ -1,0 +1,110 @@
+"""Runs a step on the device: one packed forward, then the sampler. Only reading its result waits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sangam.core.decoding import Decoding
+from sangam.core.passes import PassPlanner
+from sangam.core.room import Capacity, Need
+from sangam.core.scheduler import Step, Tenant
+from sangam.core.state import RequestState
+from sangam.engine.batch import HeadBatch, TrunkBatch
+from sangam.engine.graphs import GRAPH_SIZES, Graphed
+from sangam.engine.sequences import Sequences
+from sangam.models.transformer import LOGIT_ROWS, Transformer
+
+# With fewer rows the launches would take longer than the step, so a graph beats streaming its layers.
+_MIN_STREAMED_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Launched:
+    step: Step
+    _tokens: Tensor
+    _done: torch.cuda.Event | None
+
+    def wait(self) -> list[int]:
+        """A token for each candidate of the step, negative where none was committed."""
+        if self._done is not None:
+            self._done.synchronize()
+        return self._tokens.tolist()
+
+
+class Runner:
+    def __init__(self, model: Transformer, pool: Tensor, capacity: Capacity, token_limit: int) -> None:
+        self.model = model
+        self.sequences = sequences = Sequences(pool, capacity)
+        self._capacity = capacity
+        self._token_limit = token_limit
+        self._after_kv: Callable[[int], None] | None = None
+        self._choice, self._committed = (sequences.tokens.new_empty(capacity.step_rows) for _ in range(2))
+        self._confidence = torch.empty(capacity.step_rows, dtype=torch.float32, device=pool.device)
+        kernels, shifted = model.kernels, model.spec.shifted
+        self._trunk = Graphed(
+            lambda rows, passes: TrunkBatch(rows, passes, kernels, sequences), self._run_trunk
+        )
+        self._head = Graphed(
+            lambda rows, passes: HeadBatch(rows, passes, kernels, sequences, shifted), self._run_head
+        )
+
+    def launch(self, step: Step, after_kv: Callable[[int], None] | None = None) -> Launched:
+        """`after_kv(layer)` is called once the KV writes of every layer up to that one are queued."""
+        rows = sum(len(planned.rows) for _, planned in step.passes)
+        candidates = sum(len(planned.candidates) for _, planned in step.passes)
+        streamed = after_kv is not None and (rows >= _MIN_STREAMED_ROWS or not self._choice.is_cuda)
+        self._after_kv = after_kv if streamed else None
+        self._trunk.run(step, rows, may_replay=not streamed)
+        if after_kv is not None and not streamed:
+            after_kv(self.model.spec.layers - 1)
+        self._head.run(step, candidates)
+
+        committed = self._committed[:candidates]
+        if not committed.is_cuda:
+            return Launched(step, committed.clone(), None)
+        done = torch.cuda.Event()
+        tokens = committed.to("cpu", non_blocking=True)
+        done.record()
+        return Launched(step, tokens, done)
+
+    def warm_up(self, graphs: bool, progress: Callable[[str], None]) -> None:
+        """Compile every kernel and capture the graphs, so that no request waits for either."""
+        progress("warming up the kernels")
+        longest = self._capacity.max_length if self._choice.is_cuda else 2
+        self.launch(self._example(longest)).wait()
+        if graphs and self.model.kernels.capturable:
+            sizes = [size for size in GRAPH_SIZES if size <= self._capacity.step_rows]
+            progress(f"capturing CUDA graphs of {len(sizes)} sizes")
+            for size in sizes:
+                for part in (self._trunk, self._head):
+                    part.capture(size, min(size, self._capacity.seats), self._example(2))
+            self.launch(self._example(2)).wait()
+
+    def _example(self, length: int) -> Step:
+        """A prefill in the first slot and pages, which no request holds yet."""
+        state = RequestState.begin([0] * (length - 1), Decoding(gen_length=1, max_tokens=1, block_length=1))
+        pages = list(range(self._capacity.pages_for(length)))
+        tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
+        return Step(0, [(tenant, PassPlanner(self.model.spec.shifted).next_pass(state))])
+
+    def _run_trunk(self, batch: TrunkBatch) -> None:
+        self.model.trunk(self.sequences.tokens, batch.rows, self.sequences.kv, self._after_kv)
+
+    def _run_head(self, batch: HeadBatch) -> None:
+        model = self.model
+        states = model.head(batch.trunk_rows, batch.attention, self.sequences.kv)
+        for start in range(0, len(states), LOGIT_ROWS):
+            stop = min(start + LOGIT_ROWS, len(states))
+            model.kernels.choose(
+                model.logits(states[start:stop]),
+                batch.candidates.rows(start, stop),
+                model.spec.mask_id,
+                self._token_limit,
+                self._choice[start:stop],
+                self._confidence[start:stop],
+            )
+        model.kernels.commit(
+            self.sequences.tokens, batch.candidates, self._choice, self._confidence, self._committed
+        )

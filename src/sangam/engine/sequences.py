@@ -1,0 +1,36 @@
+"""The tokens and page tables of a worker's requests. They live on the device, where the sampler
+commits tokens, so that a step can be queued before the one ahead of it has ended."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sangam.core.room import Capacity
+from sangam.core.scheduler import Tenant
+from sangam.engine.packing import Array, staged
+from sangam.kernels.tables import PagedKV
+
+
+class Sequences:
+    def __init__(self, pool: Tensor, capacity: Capacity) -> None:
+        def table(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=pool.device)
+
+        self.stride = capacity.max_length
+        self.tokens = table(capacity.seats * self.stride)
+        self.kv = PagedKV(pool, table(capacity.seats, capacity.pages_for(capacity.max_length)))
+        self.kv_rows: dict[int, Array] = {}  # for each slot, the pool row of each position
+
+    def slot_of(self, tenant: Tenant) -> int:
+        """The tenant's slot, which is written when it is first asked for."""
+        slot, state = tenant.slot, tenant.state
+        assert slot is not None
+        if not tenant.uploaded:
+            with staged(self.tokens[slot * self.stride : slot * self.stride + state.length]) as tokens:
+                tokens[:] = state.prompt + state.canvas
+            with staged(self.kv.page_table[slot, : len(tenant.pages)]) as pages:
+                pages[:] = tenant.pages
+            size = self.kv.page_size
+            self.kv_rows[slot] = np.add.outer(pages * size, np.arange(size, dtype=np.int32)).ravel()
+            tenant.uploaded = True
+        return slot

@@ -1,0 +1,96 @@
+"""From settings and a checkpoint to a warm runner."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from sangam.core.errors import ConfigError
+from sangam.core.room import Capacity
+from sangam.core.settings import Settings
+from sangam.engine.memory import MemoryBudget, pool_pages
+from sangam.engine.runner import Runner
+from sangam.kernels.reference import Kernels
+from sangam.kernels.select import select_kernels
+from sangam.models.checkpoint import Checkpoint
+from sangam.models.spec import ModelSpec
+from sangam.models.transformer import Transformer, activation_bytes
+from sangam.models.weights import Weights
+
+_LARGEST_FLOAT32_ON_CPU = 2 * 10**9
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    capacity: Capacity
+    weights: Weights
+
+
+def load(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    token_limit: int,
+    memory_share: float = 1.0,
+    progress: Callable[[str], None] = lambda _: None,
+    kernels: Kernels | None = None,
+) -> Loaded:
+    """On a GPU, this gives the calling thread the stream on which it must run the steps."""
+    spec, max_length = checkpoint.spec, checkpoint.max_model_len
+    device = open_device(settings.device)
+    dtype = _choose_dtype(settings.dtype, spec, device)
+    budget = MemoryBudget.measure(device, settings.gpu_memory_utilization, memory_share)
+    weight_bytes = spec.parameters * dtype.itemsize
+    budget.require(weight_bytes, "the weights", "choose a smaller model or --dtype")
+    budget = replace(budget, available=budget.available - weight_bytes)
+
+    capacity = Capacity(0, settings.page_size, settings.max_num_seqs, settings.token_budget, max_length)
+    activations = activation_bytes(spec, capacity.step_rows, dtype)
+    remedy = "lower --token-budget, --max-num-seqs or --max-model-len"
+    budget.require(activations, f"a step of {capacity.step_rows} rows", remedy)
+    budget = replace(budget, available=budget.available - activations)
+    pages = pool_pages(budget, spec, dtype, settings, max_length)
+    capacity = replace(capacity, pages=pages, max_length=min(max_length, pages * settings.page_size))
+
+    try:
+        weights = Weights(spec, dtype, device)
+        # The pool is claimed first: loading takes long enough for another process to take the memory.
+        shape = (spec.layers, 2, pages, spec.kv_heads, settings.page_size, spec.head_size)
+        kernels = kernels or select_kernels(spec.heads, spec.kv_heads, spec.head_size, dtype, device)
+        # Fused kernels read whole tiles. The reference does not, and untouched host pages cost nothing.
+        pool = (torch.zeros if kernels.capturable else torch.empty)(shape, dtype=dtype, device=device)
+        model = Transformer(weights, kernels, capacity.step_rows, capacity.max_length)
+        if settings.load_format == "dummy":
+            progress("drawing random weights")
+            weights.randomize()
+        else:
+            weights.load(checkpoint.folder, progress)
+        loaded_at = time.monotonic()
+        runner = Runner(model, pool, capacity, token_limit)
+        runner.warm_up(not settings.enforce_eager and device.type == "cuda", progress)
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"{device} ran out of memory while loading; free it, or lower --gpu-memory-utilization"
+        ) from None
+    progress(f"warmed up in {time.monotonic() - loaded_at:.1f} s")
+    return Loaded(runner, capacity, weights)
+
+
+def open_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise ConfigError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
+    torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default stream
+    return torch.device("cuda", index)
+
+
+def _choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_properties(device).major >= 8 else torch.float16
+    return torch.float32 if spec.parameters < _LARGEST_FLOAT32_ON_CPU else torch.bfloat16

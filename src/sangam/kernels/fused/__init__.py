@@ -1,0 +1,1 @@
+"""Triton kernels. Each computes what the method of the same name in `kernels.reference` does."""

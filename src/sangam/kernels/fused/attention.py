@@ -1,0 +1,136 @@
+"""Bidirectional attention over paged KV, for the lists of tiles that `tiling` makes."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _load_keys(
+    pool: tl.tensor,
+    first_pool_row: tl.tensor,
+    pages: tl.tensor,
+    first_key: tl.tensor,
+    end_key: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """[KEYS, HEAD] of keys or values. Those past `end_key` are arbitrary rows of the same pages."""
+    if PAGE >= KEYS:
+        start = first_pool_row + tl.load(pages + first_key // PAGE) * (KV_HEADS * PAGE) + first_key % PAGE
+        if TMA:
+            block = pool.load([start, 0])
+        else:
+            rows = (start + tl.arange(0, KEYS)).to(tl.int64)
+            block = tl.load(pool + rows[:, None] * HEAD + tl.arange(0, HEAD)[None, :])
+    else:
+        key = tl.minimum(first_key + tl.arange(0, KEYS), end_key - 1)
+        rows = (first_pool_row + tl.load(pages + key // PAGE) * (KV_HEADS * PAGE) + key % PAGE).to(tl.int64)
+        block = tl.load(pool + rows[:, None] * HEAD + tl.arange(0, HEAD)[None, :])
+    return block
+
+
+@triton.jit(do_not_specialize=["key_rows", "value_rows"])
+def attend(
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    out: tl.tensor,
+    pool: tl.tensor,
+    key_rows: tl.tensor,
+    value_rows: tl.tensor,
+    page_table: tl.tensor,
+    tiles: tl.tensor,
+    part_outputs: tl.tensor,
+    part_weights: tl.tensor,
+    SCALE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TMA: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """`pool` is [rows, HEAD]; this layer's keys and values begin at `key_rows` and `value_rows`.
+
+    The grid is (any, KV_HEADS), so that a graph can be replayed for any number of tiles. SCALE is
+    for base-2 exponentials.
+    """
+    kv_head = tl.program_id(1)
+    dims = tl.arange(0, HEAD)
+    for item in range(tl.program_id(0), tl.load(tiles), tl.num_programs(0)):
+        tile = tiles + (item + 1) * 8
+        packed = tl.load(tile + 1) + tl.arange(0, ROWS)
+        real = (packed < tl.load(tile + 2))[:, None]
+        row = (tl.load(tile) + packed // GROUP).to(tl.int64)[:, None]
+        columns = (kv_head * GROUP + packed % GROUP)[:, None] * HEAD + dims[None, :]
+        pages = page_table + tl.load(tile + 3) * TABLE_WIDTH
+        end_key = tl.load(tile + 5)
+        query = tl.load(queries + row * query_stride + columns, real, 0.0)
+
+        peak = tl.full([ROWS], -float("inf"), tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
+        mixed = tl.zeros([ROWS, HEAD], tl.float32)
+        for first in range(tl.load(tile + 4), end_key, KEYS):
+            key = _load_keys(
+                pool, key_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
+            )
+            scores = tl.dot(query, key.T, input_precision="ieee")
+            if first + KEYS > end_key:
+                scores = tl.where((first + tl.arange(0, KEYS) < end_key)[None, :], scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            weights = tl.exp2(scores * SCALE - new_peak[:, None])
+            decay = tl.exp2(peak - new_peak)
+            total = total * decay + tl.sum(weights, 1)
+            value = _load_keys(
+                pool, value_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
+            )
+            mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+            peak = new_peak
+        mixed = mixed * (1 / total)[:, None]
+
+        part = tl.load(tile + 6)
+        if SPLITS and part >= 0:
+            part_rows = (part * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
+            tl.store(part_outputs + part_rows[:, None] * HEAD + dims[None, :], mixed, real)
+            tl.store(part_weights + part_rows, peak + tl.log2(total))
+        else:
+            tl.store(out + row * (KV_HEADS * GROUP * HEAD) + columns, mixed, real)
+
+
+@triton.jit
+def merge(
+    out: tl.tensor,
+    merges: tl.tensor,
+    part_outputs: tl.tensor,
+    part_weights: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """Join the parts of split tiles. The grid is (any, KV_HEADS, ROWS // SLICE)."""
+    kv_head = tl.program_id(1)
+    in_tile = tl.program_id(2) * SLICE + tl.arange(0, SLICE)
+    dims = tl.arange(0, HEAD)
+    parts = tl.arange(0, MAX_PARTS)[:, None]
+    for item in range(tl.program_id(0), tl.load(merges), tl.num_programs(0)):
+        record = merges + (item + 1) * 8
+        packed = tl.load(record + 1) + in_tile
+        real = packed < tl.load(record + 2)
+        exists = parts < tl.load(record + 7)
+        part_rows = ((tl.load(record + 6) + parts) * KV_HEADS + kv_head) * ROWS + in_tile[None, :]
+        log_weights = tl.load(part_weights + part_rows, exists, -float("inf"))
+        wanted = (exists & real[None, :])[:, :, None]
+        outputs = tl.load(part_outputs + part_rows[:, :, None] * HEAD + dims[None, None, :], wanted, 0.0)
+        weights = tl.exp2(log_weights - tl.max(log_weights, 0)[None, :])
+        mixed = tl.sum(outputs * weights[:, :, None], 0) / tl.sum(weights, 0)[:, None]
+        row = (tl.load(record) + packed // GROUP).to(tl.int64)
+        starts = (row * (KV_HEADS * GROUP) + kv_head * GROUP + packed % GROUP) * HEAD
+        tl.store(out + starts[:, None] + dims[None, :], mixed, real[:, None])

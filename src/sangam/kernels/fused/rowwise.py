@@ -1,0 +1,127 @@
+"""Kernels that treat each row or page alone: norm, activation, RoPE with the KV write, and copies."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def embed(
+    tokens: tl.tensor,
+    index: tl.tensor,
+    embedding: tl.tensor,
+    out: tl.tensor,
+    MASK_ID: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.load(tokens + tl.load(index + row))
+    token = tl.where(token < 0, MASK_ID, token).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    tl.store(out + row * WIDTH + columns, tl.load(embedding + token * WIDTH + columns, inside), inside)
+
+
+@triton.jit
+def gather(
+    source: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    values = tl.load(source + tl.load(rows + row).to(tl.int64) * stride + columns, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    scale = 1 / tl.sqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + start + columns, values * scale * gain, inside)
+
+
+@triton.jit
+def swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
+    pairs = 2 * first + tl.arange(0, 2 * BLOCK)
+    both = tl.load(gate_up + row * 2 * WIDTH + pairs, pairs < 2 * WIDTH, 0.0).to(tl.float32)
+    gate, up = tl.split(both.reshape(BLOCK, 2))
+    columns = first + tl.arange(0, BLOCK)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
+
+
+@triton.jit
+def rope_and_store(
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    kv_rows: tl.tensor,
+    cos_sin: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    """One program takes BLOCK_HEADS of a row's query, key and value heads, numbered in that order."""
+    HALF: tl.constexpr = HEAD // 2
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, HALF)[None, :]
+    exists = head < HEADS + 2 * KV_HEADS
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD + dims
+    low = tl.load(source, exists, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, exists, 0.0).to(tl.float32)
+    kv_row = tl.load(kv_rows + row).to(tl.int64)
+    angles = cos_sin + tl.load(positions + row) * HEAD + dims
+    cos = tl.load(angles).to(tl.float32)
+    sin = tl.load(angles + HALF).to(tl.float32)
+
+    rotated_low = low * cos - high * sin
+    rotated_high = high * cos + low * sin
+    is_query = head < HEADS
+    tl.store(source, rotated_low, is_query)
+    tl.store(source + HALF, rotated_high, is_query)
+
+    in_pool = ((kv_row // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + kv_row % PAGE) * HEAD + dims
+    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS) & (kv_row >= 0)
+    tl.store(keys + in_pool, rotated_low, is_key)
+    tl.store(keys + in_pool + HALF, rotated_high, is_key)
+    is_value = (head >= HEADS + KV_HEADS) & exists & (kv_row >= 0)
+    tl.store(values + in_pool, tl.where(tl.abs(low) < float("inf"), low, 0.0), is_value)
+    tl.store(values + in_pool + HALF, tl.where(tl.abs(high) < float("inf"), high, 0.0), is_value)
+
+
+@triton.jit(
+    do_not_specialize=["address", "source_size", "target_size"],
+    do_not_specialize_on_alignment=["source_pages", "target_pages"],
+)
+def copy_pages(
+    address: tl.int64,
+    source_size: tl.tensor,
+    source_pages: tl.tensor,
+    target: tl.tensor,
+    target_size: tl.tensor,
+    target_pages: tl.tensor,
+    ELEMENTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The grid is (pages, 2 * layers, blocks of a page)."""
+    source = tl.multiple_of(address.to(tl.int64).to(target.dtype), 16)
+    plane = tl.program_id(1).to(tl.int64)
+    elements = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    source += (plane * source_size + tl.load(source_pages + tl.program_id(0))) * ELEMENTS
+    target += (plane * target_size + tl.load(target_pages + tl.program_id(0))) * ELEMENTS
+    tl.store(target + elements, tl.load(source + elements, elements < ELEMENTS), elements < ELEMENTS)

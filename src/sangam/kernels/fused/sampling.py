@@ -1,0 +1,162 @@
+"""From logits to committed tokens without leaving the device. Each logit is read once."""
+
+import triton
+import triton.language as tl
+
+from sangam.kernels.reference import LOWEST_CONFIDENCE
+
+_LOWEST = tl.constexpr(LOWEST_CONFIDENCE)
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = bits.to(tl.uint32)
+    bits = (bits ^ (bits >> 16)) * tl.full((), 0x85EBCA6B, tl.uint32)
+    bits = (bits ^ (bits >> 13)) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _gumbel(key_low: tl.tensor, key_high: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(tokens.to(tl.uint32) + _mix(position + key_low)) ^ _mix(position ^ key_high))
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))  # of -log(1 - uniform)
+    return -tl.log(tl.where(uniform < 2.0**-5, series, -tl.log(1 - uniform)))
+
+
+@triton.jit
+def scan(
+    logits: tl.tensor,
+    positions: tl.tensor,
+    pass_index: tl.tensor,
+    counts: tl.tensor,
+    rules: tl.tensor,
+    summaries: tl.tensor,
+    VOCAB: tl.constexpr,
+    MASK_ID: tl.constexpr,
+    TOKEN_LIMIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Summarise one chunk of one row into 8 floats. The grid is (rows, chunks)."""
+    row = tl.program_id(0)
+    tokens = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    row_logits = logits + row.to(tl.int64) * VOCAB
+    values = tl.load(row_logits + tokens, tokens < VOCAB, _LOWEST).to(tl.float32)
+    values = tl.where(values > _LOWEST, values, _LOWEST)
+    own = tl.load(pass_index + row)
+    temperature = tl.load(rules + own * 4 + 2)
+    scores = values
+    if temperature > 0:
+        key_low, key_high = tl.load(counts + own * 8 + 4), tl.load(counts + own * 8 + 5)
+        scores = values + temperature * _gumbel(key_low, key_high, tl.load(positions + row), tokens)
+    scores = tl.where((tokens < TOKEN_LIMIT) & (tokens != MASK_ID), scores, -float("inf"))
+    best_score = tl.max(scores)
+    best = tl.min(tl.where(scores == best_score, tokens, VOCAB - 1))
+
+    peak = tl.max(values)
+    weights = tl.exp(values - peak)
+    summary = summaries + (row * tl.num_programs(1) + tl.program_id(1)) * 8
+    tl.store(summary, peak)
+    tl.store(summary + 1, tl.sum(weights))
+    tl.store(summary + 2, tl.sum(weights * (values - peak)))
+    tl.store(summary + 3, best_score)
+    tl.store(summary + 4, best.to(tl.float32))
+
+
+@triton.jit
+def choose(
+    logits: tl.tensor,
+    summaries: tl.tensor,
+    pass_index: tl.tensor,
+    counts: tl.tensor,
+    choice: tl.tensor,
+    confidence: tl.tensor,
+    VOCAB: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    chunks = tl.arange(0, BLOCK)
+    exists = chunks < CHUNKS
+    summary = summaries + (row * CHUNKS + chunks) * 8
+    peaks = tl.load(summary, exists, _LOWEST)
+    totals = tl.load(summary + 1, exists, 0.0)
+    scores = tl.load(summary + 3, exists, -float("inf"))
+    token = tl.min(tl.where(scores == tl.max(scores), tl.load(summary + 4, exists, VOCAB - 1), VOCAB - 1))
+    token = token.to(tl.int32)
+
+    peak = tl.max(peaks)
+    scales = tl.exp(peaks - peak)
+    total = tl.sum(totals * scales)
+    if tl.load(counts + tl.load(pass_index + row) * 8 + 6) != 0:
+        moments = tl.load(summary + 2, exists, 0.0) + totals * (peaks - peak)
+        measure = tl.sum(moments * scales) / total - tl.log(total)
+    else:
+        measure = tl.exp(tl.load(logits + row.to(tl.int64) * VOCAB + token).to(tl.float32) - peak) / total
+    tl.store(choice + row, token)
+    tl.store(confidence + row, tl.where(measure > _LOWEST, measure, _LOWEST))
+
+
+@triton.jit
+def _open_confidence(
+    tokens: tl.tensor, token_index: tl.tensor, confidence: tl.tensor, rows: tl.tensor, end: tl.tensor
+) -> tl.tensor:
+    """The confidence of candidates that are still masked, and -inf for the rest."""
+    is_open = tl.load(tokens + tl.load(token_index + rows, rows < end, 0), rows < end, 0) < 0
+    return tl.load(confidence + rows, is_open, -float("inf"))
+
+
+@triton.jit
+def commit(
+    tokens: tl.tensor,
+    token_index: tl.tensor,
+    counts: tl.tensor,
+    rules: tl.tensor,
+    choice: tl.tensor,
+    confidence: tl.tensor,
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each pass. `out` holds each candidate's place in the ranking until the end."""
+    count = counts + tl.program_id(0) * 8
+    first = tl.load(count)
+    end = first + tl.load(count + 1)
+    threshold = tl.load(rules + tl.program_id(0) * 4)
+    factor = tl.load(rules + tl.program_id(0) * 4 + 1)
+
+    masks = 0
+    confident = 0
+    first_failing = 2**30
+    for start in range(first, end, BLOCK):
+        rows = start + tl.arange(0, BLOCK)
+        own = _open_confidence(tokens, token_index, confidence, rows, end)
+        place = tl.full([BLOCK], 1, tl.int32)
+        for other_start in range(first, end, BLOCK):
+            others = other_start + tl.arange(0, BLOCK)
+            other = _open_confidence(tokens, token_index, confidence, others, end)[None, :]
+            ahead = (other > own[:, None]) | ((other == own[:, None]) & (others[None, :] < rows[:, None]))
+            place += tl.sum(ahead.to(tl.int32), 1)
+        is_open = own > -float("inf")
+        masks += tl.sum(is_open.to(tl.int32))
+        confident += tl.sum((is_open & (own >= threshold)).to(tl.int32))
+        fails = is_open & (place > 1) & (own < 1 - factor / (place + 1))
+        first_failing = tl.minimum(first_failing, tl.min(tl.where(fails, place, 2**30)))
+        tl.store(out + rows, place, rows < end)
+
+    fewest = tl.load(count + 2)
+    spread = (tl.load(count + 3) - fewest + 1).to(tl.uint32)
+    drawn = fewest + (_mix(tl.load(count + 4) ^ tl.load(count + 5)) % spread).to(tl.int32)
+    by_factor = tl.where(first_failing < masks, first_failing - 1, masks)
+    chosen = tl.minimum(tl.where(factor > 0, by_factor, tl.maximum(drawn, confident)), masks)
+
+    tl.debug_barrier()
+    for start in range(first, end, BLOCK):
+        rows = start + tl.arange(0, BLOCK)
+        inside = rows < end
+        wins = inside & (tl.load(out + rows, inside, 0) <= chosen)
+        index = tl.load(token_index + rows, inside, 0)
+        before = tl.load(tokens + index, wins, -1)
+        after = tl.where(before == -1, tl.load(choice + rows, wins, -1), -2 - before)
+        tl.debug_barrier()  # several threads may hold the same element
+        tl.store(tokens + index, after, wins)
+        tl.store(out + rows, after, inside)

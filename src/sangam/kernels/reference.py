@@ -1,0 +1,137 @@
+"""Every operation in plain PyTorch. Results go to `out`, so that a step's memory is fixed in advance."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sangam.core.state import MASKED
+from sangam.kernels import noise
+from sangam.kernels.tables import AttentionWork, Candidates, PagedKV, PassCounts, PassRule, Span
+
+LOWEST_CONFIDENCE = -1e30  # stands in for NaN, so that a pass always makes progress
+
+
+class Kernels:
+    capturable = False  # whether a CUDA graph can replay them
+
+    def embed(self, tokens: Tensor, index: Tensor, embedding: Tensor, mask_id: int, out: Tensor) -> None:
+        ids = tokens[index]
+        torch.index_select(embedding, 0, torch.where(ids < 0, mask_id, ids), out=out)
+
+    def gather(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
+        out.copy_(source[rows])
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        wide = x.float()
+        torch.mul(
+            (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype), weight, out=out
+        )
+
+    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+        """`gate_up` alternates gate and up columns."""
+        torch.mul(functional.silu(gate_up[:, 0::2]), gate_up[:, 1::2], out=out)
+
+    def rope_and_store(
+        self, qkv: Tensor, positions: Tensor, kv_rows: Tensor, cos_sin: Tensor, kv: PagedKV, layer: int
+    ) -> None:
+        """Rotate the queries in place, and write rotated keys and values to the pool's rows `kv_rows`.
+
+        A negative row is padding. `cos_sin` is [positions, head_size], in the precision to rotate in.
+        """
+        kv_heads, page_size, head_size = kv.pool.shape[3:]
+        heads = qkv.unflatten(1, (-1, head_size))
+        cos, sin = cos_sin[positions][:, None].chunk(2, -1)
+        low, high = heads[:, :-kv_heads].to(cos_sin.dtype).chunk(2, -1)
+        rotated = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
+        heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
+        real = kv_rows >= 0
+        pages, offsets = kv_rows[real] // page_size, kv_rows[real] % page_size
+        kv.pool[layer, 0][pages, :, offsets] = rotated[real, -kv_heads:]
+        # Tiles read past a sequence's end with weight 0, and 0 * NaN would pass a fault to the next owner.
+        kv.pool[layer, 1][pages, :, offsets] = heads[real, -kv_heads:].nan_to_num(0, 0, 0)
+
+    def copy_pages(self, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
+        """Copy pages between two pools of [layers, 2, pages, ...] with the same number of layers."""
+        for layer in range(len(target)):
+            target[layer][:, target_pages] = source[layer][:, source_pages]
+
+    def attention_table_size(self, rows: int, spans: int) -> int:
+        """How many integers `plan_attention` needs for at most so many rows and spans."""
+        return 0
+
+    def plan_attention(self, spans: Sequence[Span], rows: int, table: npt.NDArray[np.int32]) -> None:
+        """Fill the host's copy of `AttentionWork.tiles`. The reference reads the spans themselves."""
+
+    def attention(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
+        """Bidirectional attention. `queries` and `out` are [rows, heads * head_size]."""
+        head_size = kv.pool.shape[5]
+        for first_row, count, slot, keys in work.spans:
+            rows = slice(first_row, first_row + count)
+            pages = kv.page_table[slot, : math.ceil(keys / kv.page_size)]
+            key, value = kv.pool[layer].transpose(1, 2)[:, :, pages].flatten(2, 3)[:, None, :, :keys]
+            query = queries[rows].unflatten(1, (-1, head_size)).transpose(0, 1)[None]
+            mixed = functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+            out[rows] = mixed[0].transpose(0, 1).flatten(1)
+
+    def choose(
+        self,
+        logits: Tensor,
+        candidates: Candidates,
+        mask_id: int,
+        token_limit: int,
+        choice: Tensor,
+        confidence: Tensor,
+    ) -> None:
+        """Pick a token for each row. Confidence comes from the whole softmax, before temperature."""
+        counts, rules = candidates.counts.tolist(), candidates.rules.tolist()
+        passes, sizes = candidates.pass_index.unique_consecutive(return_counts=True)
+        end = 0
+        for index, size in zip(passes.tolist(), sizes.tolist(), strict=True):
+            rows, end = slice(end, end + size), end + size
+            count, rule = PassCounts(*counts[index]), PassRule(*rules[index])
+            log_probabilities = logits[rows].float().log_softmax(-1)
+            scores = logits[rows, :token_limit].to(torch.float32, copy=True)
+            if rule.temperature > 0:
+                draws = noise.gumbel(count.key_low, count.key_high, candidates.position[rows], token_limit)
+                scores += rule.temperature * draws
+            scores.clamp_(min=LOWEST_CONFIDENCE).nan_to_num_(LOWEST_CONFIDENCE)
+            scores[:, mask_id : mask_id + 1] = -math.inf
+            chosen = scores.argmax(-1)
+            if count.by_entropy:
+                measure = -torch.special.entr(log_probabilities.exp()).sum(-1)
+            else:
+                measure = log_probabilities.gather(1, chosen[:, None])[:, 0].exp()
+            choice[rows] = chosen
+            confidence[rows] = measure.nan_to_num(LOWEST_CONFIDENCE)
+
+    def commit(
+        self, tokens: Tensor, candidates: Candidates, choice: Tensor, confidence: Tensor, out: Tensor
+    ) -> None:
+        """Write each pass's most confident choices to `tokens` and `out`; the rest of `out` is MASKED."""
+        for counts, rule in zip(candidates.counts.tolist(), candidates.rules.tolist(), strict=True):
+            count = PassCounts(*counts)
+            if count.candidates == 0:
+                break
+            rows = torch.arange(count.first, count.first + count.candidates, device=tokens.device)
+            out[rows] = MASKED
+            rows = rows[tokens[candidates.token_index[rows]] < 0]
+            ranked, order = confidence[rows].sort(descending=True, stable=True)
+            rows = rows[order[: _commit_count(ranked, count, PassRule(*rule))]]
+            before = tokens[candidates.token_index[rows]]
+            after = torch.where(before == MASKED, choice[rows], -2 - before)  # see `core.state.pinned`
+            out[rows] = tokens[candidates.token_index[rows]] = after
+
+
+def _commit_count(ranked: Tensor, count: PassCounts, rule: PassRule) -> int:
+    drawn = count.fewest + noise.mix(count.key_low ^ count.key_high) % (count.most - count.fewest + 1)
+    if rule.factor == 0:
+        return max(drawn, int((ranked >= rule.threshold).sum()))
+    # As in Fast-dLLM, neither the first candidate nor the last is held to its bar.
+    place = torch.arange(1, len(ranked) + 1, device=ranked.device)
+    failing = place[(ranked < 1 - rule.factor / (place + 1)) & (place > 1) & (place < len(ranked))]
+    return int(failing[0]) - 1 if len(failing) else len(ranked)

@@ -1,0 +1,113 @@
+"""A pre-norm transformer over the packed rows of many requests.
+
+The forward has two parts. The *trunk* runs every row as far as the last layer's KV. The *head* runs
+the rest of that layer and the logits, only for rows that predict a candidate.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sangam.kernels.reference import Kernels
+from sangam.kernels.tables import AttentionWork, PagedKV
+from sangam.models.spec import ModelSpec
+from sangam.models.weights import Weights
+
+LOGIT_ROWS = 1024  # logits are made for this many rows at a time
+
+
+@dataclass(frozen=True)
+class TrunkRows:
+    token_index: Tensor  # into the flat token table
+    position: Tensor
+    kv_row: Tensor  # page * page_size + offset, or -1 for padding
+    attention: AttentionWork
+
+
+def _buffer_sizes(spec: ModelSpec, rows: int) -> dict[str, int]:
+    return {
+        "hidden": rows * spec.hidden_size,
+        "head_hidden": rows * spec.hidden_size,
+        "normed": rows * spec.hidden_size,
+        "qkv": rows * spec.qkv_size,
+        "mixed": rows * max(spec.query_size, spec.mlp_size),
+        "wide": max(rows * max(2 * spec.mlp_size, spec.query_size), min(rows, LOGIT_ROWS) * spec.vocab_size),
+    }
+
+
+def activation_bytes(spec: ModelSpec, rows: int, dtype: torch.dtype) -> int:
+    return sum(_buffer_sizes(spec, rows).values()) * dtype.itemsize
+
+
+class Transformer:
+    """All activations are allocated here, for `max_rows`, so that no step can run out of memory."""
+
+    def __init__(self, weights: Weights, kernels: Kernels, max_rows: int, max_positions: int) -> None:
+        self.spec = spec = weights.spec
+        self.kernels = kernels
+        self._weights = weights
+        like = weights.embedding
+        self._buffers = {name: like.new_empty(size) for name, size in _buffer_sizes(spec, max_rows).items()}
+        frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
+        angles = torch.outer(torch.arange(max_positions).float(), frequencies)
+        self._cos_sin = torch.cat((angles.cos(), angles.sin()), 1).to(
+            like.device, torch.float32 if spec.rope_in_float32 else like.dtype
+        )
+
+    def trunk(
+        self, tokens: Tensor, rows: TrunkRows, kv: PagedKV, after_kv: Callable[[int], None] | None = None
+    ) -> None:
+        spec, kernels, count = self.spec, self.kernels, len(rows.position)
+        hidden = self._view("hidden", count, spec.hidden_size)
+        normed = self._view("normed", count, spec.hidden_size)
+        qkv = self._view("qkv", count, spec.qkv_size)
+        kernels.embed(tokens, rows.token_index, self._weights.embedding, spec.mask_id, hidden)
+        for index, layer in enumerate(self._weights.layers):
+            kernels.rms_norm(hidden, layer.attention_norm, spec.norm_eps, normed)
+            if layer.qkv_bias is None:
+                torch.mm(normed, layer.qkv.T, out=qkv)
+            else:
+                torch.addmm(layer.qkv_bias, normed, layer.qkv.T, out=qkv)
+            kernels.rope_and_store(qkv, rows.position, rows.kv_row, self._cos_sin, kv, index)
+            if after_kv is not None:
+                after_kv(index)
+            if index < spec.layers - 1:
+                self._finish_layer(index, hidden, qkv[:, : spec.query_size], rows.attention, kv)
+
+    def head(self, trunk_rows: Tensor, attention: AttentionWork, kv: PagedKV) -> Tensor:
+        """The final, normed states of the given rows of the last trunk."""
+        spec, count = self.spec, len(trunk_rows)
+        hidden = self._view("head_hidden", count, spec.hidden_size)
+        queries = self._view("wide", count, spec.query_size)
+        all_queries = self._buffers["qkv"].view(-1, spec.qkv_size)[:, : spec.query_size]
+        self.kernels.gather(self._buffers["hidden"].view(-1, spec.hidden_size), trunk_rows, hidden)
+        self.kernels.gather(all_queries, trunk_rows, queries)
+        self._finish_layer(spec.layers - 1, hidden, queries, attention, kv)
+        normed = self._view("normed", count, spec.hidden_size)
+        self.kernels.rms_norm(hidden, self._weights.final_norm, spec.norm_eps, normed)
+        return normed
+
+    def logits(self, states: Tensor) -> Tensor:
+        """For at most LOGIT_ROWS states. The next call overwrites the result."""
+        return torch.mm(
+            states, self._weights.head.T, out=self._view("wide", len(states), self.spec.vocab_size)
+        )
+
+    def _finish_layer(
+        self, index: int, hidden: Tensor, queries: Tensor, attention: AttentionWork, kv: PagedKV
+    ) -> None:
+        spec, kernels, layer, count = self.spec, self.kernels, self._weights.layers[index], len(hidden)
+        mixed = self._view("mixed", count, spec.query_size)
+        kernels.attention(queries, attention, kv, index, mixed)
+        hidden.addmm_(mixed, layer.output.T)
+        normed = self._view("normed", count, spec.hidden_size)
+        kernels.rms_norm(hidden, layer.mlp_norm, spec.norm_eps, normed)
+        gate_up = torch.mm(normed, layer.gate_up.T, out=self._view("wide", count, 2 * spec.mlp_size))
+        gated = self._view("mixed", count, spec.mlp_size)
+        kernels.swiglu(gate_up, gated)
+        hidden.addmm_(gated, layer.down.T)
+
+    def _view(self, buffer: str, rows: int, width: int) -> Tensor:
+        return self._buffers[buffer].as_strided((rows, width), (width, 1))
