@@ -9,6 +9,10 @@ from sangam.models.checkpoint import DEMO_FOLDER
 ORACLE = Path(__file__).parent / "data" / "oracle"
 FOLDERS = {"tiny-llada": DEMO_FOLDER, "tiny-dream": ORACLE / "tiny-dream"}
 
+STORY = [{"role": "user", "content": "Tell a story about Mia the cat."}]
+# Thousands of full passes over a long canvas: it runs until it is cancelled.
+ENDLESS = {"gen_length": 960, "block_length": 960, "steps": 16384, "schedule": "time", "cache": "none"}
+
 Case = dict[str, Any]
 
 

@@ -1,0 +1,16 @@
+import openai
+import pytest
+from servers import Server
+
+
+@pytest.fixture(scope="session")
+def demo():
+    with Server("demo") as server:
+        yield server
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def client(demo):
+    with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
