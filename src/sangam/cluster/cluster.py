@@ -199,7 +199,7 @@ class Cluster:
             return f"its model's weights or config differ from those of the server's {self._settings.model}"
         # Any accepted request must fit any worker, or it could block the queue for ever.
         if self._serving and ready.capacity.max_length < self.max_length:
-            return f"its KV pool of {ready.capacity.max_length} tokens cannot hold a request of {self.max_length}"
+            return f"its KV pool holds {ready.capacity.max_length} tokens; a request may have {self.max_length}"
         return None
 
     def _bury(self, member: Member) -> None:

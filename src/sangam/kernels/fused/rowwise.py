@@ -96,10 +96,11 @@ def rope_and_store(
     tl.store(source + HALF, rotated_high, is_query)
 
     in_pool = ((kv_row // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + kv_row % PAGE) * HEAD + dims
-    is_key = (head >= HEADS) & (head < HEADS + KV_HEADS) & (kv_row >= 0)
+    kv_head = tl.where(kv_row >= 0, head - HEADS, -1)  # counting the keys' heads, then the values'
+    is_key = (kv_head >= 0) & (kv_head < KV_HEADS)
     tl.store(keys + in_pool, rotated_low, is_key)
     tl.store(keys + in_pool + HALF, rotated_high, is_key)
-    is_value = (head >= HEADS + KV_HEADS) & exists & (kv_row >= 0)
+    is_value = (kv_head >= KV_HEADS) & exists
     tl.store(values + in_pool, tl.where(tl.abs(low) < float("inf"), low, 0.0), is_value)
     tl.store(values + in_pool + HALF, tl.where(tl.abs(high) < float("inf"), high, 0.0), is_value)
 

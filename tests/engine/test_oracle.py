@@ -1,0 +1,85 @@
+"""The research code's outputs, token for token and pass for pass."""
+
+import json
+
+import pytest
+import torch
+from engines import DEVICES, FUSED_DEVICE, Engine, expected_trace, oracle_cases, request_of, trace
+from oracle_requests import FOLDERS, ORACLE
+
+
+@pytest.fixture(scope="module", params=list(FOLDERS))
+def model(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def engine(model, device):
+    return Engine(model, device, token_budget=16384)
+
+
+def mismatches(cases, states):
+    assert len(cases) >= 30
+    return [
+        case["id"] for case, state in zip(cases, states, strict=True) if trace(state) != expected_trace(case)
+    ]
+
+
+def test_each_case_alone(engine, model):
+    cases = oracle_cases(model)
+    assert mismatches(cases, [engine.run([request_of(case)])[0] for case in cases]) == []
+
+
+def test_all_cases_in_one_batch(engine, model):
+    cases, steps_before = oracle_cases(model), engine.loop.steps
+    assert mismatches(cases, engine.run(map(request_of, cases))) == []
+    assert engine.loop.steps - steps_before < 1.1 * max(case["passes"] for case in cases)
+
+
+def test_all_cases_with_overlapped_steps_small_pages_and_little_memory(model, device):
+    engine = Engine(model, device, overlap=True, page_size=16, kv_cache_tokens=900, token_budget=96)
+    cases = oracle_cases(model)
+    assert mismatches(cases, engine.run(map(request_of, cases))) == []
+
+
+def test_logits(engine, model):
+    expected = json.loads((ORACLE / "logits.json").read_text())[model]
+    top = engine.logits(expected["input_ids"]).topk(5)
+    assert top.indices.tolist() == expected["top_ids"]
+    torch.testing.assert_close(top.values, torch.tensor(expected["top_logits"]), atol=1e-3, rtol=0)
+
+
+def test_a_reply_ends_at_its_stop_token_and_runs_no_later_block(engine, model):
+    stop_ids = {"tiny-llada": (499, 493), "tiny-dream": (482, 480)}[model]
+    cases = [case for case in oracle_cases(model) if case["stop_index"] is not None]
+    states = engine.run(request_of(case, stop_ids=stop_ids) for case in cases)
+    for case, state in zip(cases, states, strict=True):
+        length = case["stop_index"] + 1
+        assert (state.finish_reason, state.settled) == ("stop", length)
+        assert state.canvas[:length] == case["canvas_ids"][:length]
+        assert state.passes == max(case["commit_pass"][:length]) + 1
+    assert any(state.passes < case["passes"] for case, state in zip(cases, states, strict=True))
+
+
+@pytest.mark.skipif(FUSED_DEVICE.type == "cuda", reason="the GPU runs every case on the kernels")
+def test_a_case_on_the_interpreted_kernels(model):
+    pytest.importorskip("triton")
+    from sangam.kernels.fused.backend import FusedKernels
+    from sangam.kernels.fused.tiling import TileShape, Tiling
+
+    group = {"tiny-llada": 1, "tiny-dream": 2}[model]
+    tiling = Tiling(group, TileShape(128, 128, 4, 1), TileShape(64, 32, 4, 1), parts=2)
+    kernels = FusedKernels(tiling, 4 // group, 64, False, FUSED_DEVICE)
+    case = min(
+        (case for case in oracle_cases(model) if case["policy"] == "dual"), key=lambda case: case["passes"]
+    )
+    [state] = Engine(model, kernels=kernels, max_num_seqs=1).run([request_of(case, max_tokens=1)])
+    assert state.canvas[: case["block"]] == case["canvas_ids"][: case["block"]]
+    assert state.commit_passes[: case["block"]] == case["commit_pass"][: case["block"]]

@@ -1,0 +1,106 @@
+"""A worker's real scheduler, runner and loop, driven in the test's own process."""
+
+import json
+
+import pytest
+import torch
+from oracle_requests import FOLDERS, ORACLE, request_fields
+
+from sangam.core.decoding import Decoding
+from sangam.core.messages import Keep, Prefill
+from sangam.core.passes import Pass, PassPlanner
+from sangam.core.room import Need
+from sangam.core.rules import Commit
+from sangam.core.scheduler import Scheduler, Step, Tenant
+from sangam.core.settings import Settings
+from sangam.core.state import RequestState
+from sangam.engine.batch import HeadBatch, TrunkBatch
+from sangam.engine.loop import WorkerLoop
+from sangam.engine.startup import load
+from sangam.models.checkpoint import open_checkpoint
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Where the Triton kernels run: on the GPU, or else in the interpreter.
+FUSED_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def oracle_cases(model):
+    cases = map(json.loads, (ORACLE / "cases.jsonl").read_text(encoding="utf-8").splitlines())
+    return [case for case in cases if case["model"] == model and case["policy"] in ("none", "prefix", "dual")]
+
+
+def request_of(case, **changes):
+    return case["prompt_ids"], Decoding(**request_fields(case) | {"max_tokens": case["canvas"]} | changes)
+
+
+def trace(state):
+    return state.canvas, state.commit_passes, state.passes
+
+
+def expected_trace(case):
+    return case["canvas_ids"], case["commit_pass"], case["passes"]
+
+
+class NoTransfers:
+    def release(self, request, attempt):
+        pass
+
+
+class Engine:
+    def __init__(self, model, device="cpu", overlap=None, kernels=None, token_limit=None, **options):
+        options = {"dtype": "float32", "kv_cache_tokens": 16384} | options
+        settings = Settings(model=str(FOLDERS.get(model, model)), device=device, **options)
+        checkpoint = open_checkpoint(settings)
+        self.spec = checkpoint.spec
+        self.loaded = load(settings, checkpoint, token_limit or self.spec.vocab_size, kernels=kernels)
+        self.stream = torch.cuda.current_stream() if device == "cuda" else None
+        self.scheduler = Scheduler(
+            self.loaded.capacity, PassPlanner(self.spec.shifted, settings.forced_commits)
+        )
+        self.states = {}
+        overlap = device == "cuda" if overlap is None else overlap
+        self.loop = WorkerLoop(self.scheduler, self.loaded.runner, NoTransfers(), self._record, overlap)
+        self.loop.commands.put(Keep("all"))
+
+    def _record(self, reports):
+        for report in reports:
+            self.states[report.request].commit(report.offsets, report.tokens)
+
+    def submit(self, state):
+        request = len(self.states)
+        self.states[request] = state
+        self.loop.commands.put(Prefill(request, 0, state.copy()))
+        return request
+
+    def run(self, requests):
+        """Run (prompt, decoding) pairs all at once, and return their final states."""
+        states = [RequestState.begin(*request) for request in requests]
+        for state in states:
+            self.submit(state)
+        self.drain()
+        return states
+
+    def drain(self):
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
+        while self.loop.step():
+            pass
+        assert self.scheduler.pages.free == self.loaded.capacity.pages
+
+    def logits(self, ids):
+        """The raw output rows for a sequence, from the same packed forward that serves requests."""
+        state = RequestState.begin([], Decoding(gen_length=len(ids), max_tokens=1, block_length=len(ids)))
+        state.canvas = list(ids)
+        pages = list(range(self.loaded.capacity.pages_for(len(ids))))
+        tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
+        step = Step(0, [(tenant, Pass(0, True, range(len(ids)), list(range(len(ids))), Commit()))])
+        model, sequences = self.loaded.runner.model, self.loaded.runner.sequences
+        trunk = TrunkBatch(len(ids), 1, model.kernels, sequences)
+        head = HeadBatch(len(ids), 1, model.kernels, sequences, shifted=False)
+        trunk.fill(step)
+        head.fill(step)
+        model.trunk(sequences.tokens, trunk.rows, sequences.kv)
+        states = model.head(head.trunk_rows, head.attention, sequences.kv)
+        return torch.cat(
+            [model.logits(part).to("cpu", torch.float32, copy=True) for part in states.split(256)]
+        )

@@ -1,0 +1,68 @@
+"""Compiles every kernel of the real models for a GPU that need not be present: `compile_for_gpu.py 86`.
+
+Prints each kernel's shared memory as a line of JSON.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sangam.core.room import Capacity
+from sangam.engine.runner import Runner
+from sangam.kernels.fused.backend import FusedKernels, choose_tiling
+from sangam.models.families import spec_from_config
+from sangam.models.transformer import Transformer
+from sangam.models.weights import Weights
+
+CPU = torch.device("cpu")
+
+
+def compile_instead_of_launching(capability, seen):
+    class Driver:
+        def get_current_target(self):
+            return GPUTarget("cuda", capability, 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    triton.runtime.driver.set_active(Driver())
+    run = triton.JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        seen[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+
+
+def trace_a_step(name, capability):
+    config = json.loads((Path(__file__).parents[1] / "data" / "configs" / name / "config.json").read_text())
+    spec = replace(spec_from_config(config), layers=2)
+    tiling = choose_tiling(spec.heads, spec.kv_heads, torch.bfloat16, capability == 90, 132)
+    kernels = FusedKernels(tiling, spec.kv_heads, spec.head_size, capability == 90, CPU)
+    capacity = Capacity(pages=8, page_size=128, seats=1, token_budget=1, max_length=1024)
+    model = Transformer(Weights(spec, torch.bfloat16, CPU), kernels, capacity.step_rows, 1024)
+    pool = torch.empty(2, 2, 8, spec.kv_heads, 128, spec.head_size, dtype=torch.bfloat16)
+    runner = Runner(model, pool, capacity, spec.vocab_size - 100)
+    runner.launch(runner._example(1024))
+    pages = torch.zeros(1, dtype=torch.int32)
+    kernels.copy_pages(pool, pages, pool, pages)
+
+
+if __name__ == "__main__":
+    kernels = {}
+    compile_instead_of_launching(int(sys.argv[1]), kernels)
+    torch.mm = torch.addmm = lambda *_, out: out  # the library's products would only take time
+    torch.Tensor.addmm_ = lambda out, *_: out
+    for model in ("llada-8b-instruct", "dream-7b-instruct"):
+        trace_a_step(model, int(sys.argv[1]))
+    for kernel in kernels.values():
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))

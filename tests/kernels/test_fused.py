@@ -1,0 +1,205 @@
+"""Each Triton kernel against its reference: on the GPU, or else in Triton's interpreter."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from engines import FUSED_DEVICE as DEVICE
+
+from sangam.core.state import MASKED, pinned
+from sangam.kernels.reference import Kernels
+from sangam.kernels.tables import AttentionWork, Candidates, PagedKV, PassCounts, PassRule, Span
+
+pytest.importorskip("triton")
+from sangam.kernels.fused.backend import FusedKernels, choose_tiling
+
+ON_GPU = DEVICE.type == "cuda"
+HAS_TMA = not ON_GPU or torch.cuda.get_device_capability()[0] >= 9
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter lacks bfloat16
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+REFERENCE = Kernels()
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["float32", "half"])
+
+
+def fused(heads=4, kv_heads=4, head_size=64, dtype=torch.float32, hopper=False, processors=132):
+    tiling = choose_tiling(heads, kv_heads, dtype, hopper, processors)
+    return FusedKernels(tiling, kv_heads, head_size, hopper, DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def poisoned(*shape, dtype):
+    return torch.full(shape, math.nan, dtype=dtype, device=DEVICE)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def assert_close(actual, expected):
+    tolerance = TOLERANCE[actual.dtype]
+    torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def assert_same_output(name, *arguments, shape, dtype):
+    outputs = [poisoned(*shape, dtype=dtype) for _ in range(2)]
+    for kernels, out in zip((fused(), REFERENCE), outputs, strict=True):
+        getattr(kernels, name)(*arguments, out)
+    assert_close(*outputs)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [256, 3584])
+def test_rowwise(dtype, width):
+    result = {"shape": (3, width), "dtype": dtype}
+    table = randn(10, width, dtype=dtype)
+    assert_same_output("embed", ints([4, MASKED, 0, pinned(3)]), ints([3, 0, 1]), table, 9, **result)
+    assert_same_output("gather", randn(6, 2 * width, dtype=dtype)[:, :width], ints([5, 0, 5]), **result)
+    assert_same_output("rms_norm", 30 * randn(3, width, dtype=dtype), table[0], 1e-5, **result)
+    assert_same_output("swiglu", randn(3, 2 * width, dtype=dtype), **result)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 32, 128), (28, 4, 128), (4, 2, 64)])
+def test_rope_and_store(dtype, heads, kv_heads, head_size):
+    qkv = randn(5, (heads + 2 * kv_heads) * head_size, dtype=dtype)
+    qkv[0, -3:] = torch.tensor([math.nan, math.inf, -math.inf])
+    pool, angles = randn(2, 2, 4, kv_heads, 16, head_size, dtype=dtype), 9 * randn(50, head_size // 2)
+    cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
+    results = []
+    for kernels in (fused(), REFERENCE):
+        rows, kv = qkv.clone(), PagedKV(pool.clone(), ints([[0]]))
+        kernels.rope_and_store(rows, ints([0, 49, 7, 7, 3]), ints([63, 0, -1, 17, 18]), cos_sin, kv, 1)
+        results.append((rows[:, : heads * head_size], kv.pool))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+    assert (results[0][1] != pool).flatten(0, 4).any(-1).sum() == 4 * 2 * kv_heads
+
+
+def test_copy_pages():
+    source, target = randn(3, 2, 5, 2, 16, 64), randn(2, 2, 7, 2, 16, 64)
+    expected = target.clone()
+    expected[:, :, [6, 1]] = source[1:, :, [0, 4]]
+    for kernels in (fused(), REFERENCE):
+        actual = target.clone()
+        kernels.copy_pages(source[1:], ints([0, 4]), actual, ints([6, 1]))
+        assert torch.equal(actual, expected)
+
+
+SMALL = [[(32, 600)], [(130, 130), (1, 1), (32, 257), (7, 128), (65, 300)]]
+LARGE = [[(32, 1824)], [(32, 900 + 77 * n) for n in range(40)], [(3338, 3338), (32, 4096), (64, 70)]]
+HEAD_SHAPES = [(32, 32, 128), (28, 4, 128), (4, 2, 64)] if ON_GPU else [(2, 2, 32), (6, 2, 32)]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), HEAD_SHAPES)
+@pytest.mark.parametrize(
+    ("dtype", "hopper", "page_size"),
+    [(HALF, True, 128), (HALF, True, 16), (HALF, False, 256), (torch.float32, False, 64)],
+    ids=["tma", "small-pages", "without-tma", "float32"],
+)
+def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
+    if hopper and not HAS_TMA:
+        pytest.skip("needs a Hopper GPU")
+    kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 4)
+    for lengths in SMALL + LARGE * ON_GPU:
+        width = max(math.ceil(keys / page_size) for _, keys in lengths)
+        table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(len(lengths), width)
+        table = torch.nn.functional.pad(table, (0, 256 - width))
+        pool = randn(2, 2, len(lengths) * width, kv_heads, page_size, head_size, dtype=dtype)
+        starts = np.cumsum([0] + [rows for rows, _ in lengths]).tolist()
+        spans = [Span(starts[slot], rows, slot, keys) for slot, (rows, keys) in enumerate(lengths)]
+        rows = starts[-1] + 3  # padded, as for a graph
+        queries = 2 * randn(rows, 2 * heads * head_size, dtype=dtype)
+        queries = queries[:, : heads * head_size]
+        tiles = np.zeros(kernels.attention_table_size(rows, len(spans)), np.int32)
+        kernels.plan_attention(spans, rows, tiles)
+        work = AttentionWork(spans, ints(tiles))
+        actual, expected = (
+            poisoned(*queries.shape, dtype=dtype),
+            poisoned(*queries.shape, dtype=torch.float32),
+        )
+        kernels.attention(queries, work, PagedKV(pool, table), 1, actual)
+        REFERENCE.attention(queries.float(), work, PagedKV(pool.float(), table), 1, expected)
+        assert_close(actual[:-3], expected[:-3])
+        assert actual[-3:].isnan().all()
+
+
+def candidates_for(passes):
+    """`passes` are (candidates, fewest, most, by entropy, rule); one unused row follows."""
+    counts, first, draw = [], 0, random.Random(0)
+    for size, fewest, most, by_entropy, _ in passes:
+        key = (draw.randrange(-(2**31), 2**31) for _ in range(2))
+        counts.append(PassCounts(first, size, fewest, most, *key, by_entropy))
+        first += size
+    return Candidates(
+        torch.randperm(first, device=DEVICE).int(),
+        ints(range(100, 100 + first)),
+        ints([index for index, (size, *_) in enumerate(passes) for _ in range(size)]),
+        ints([*counts, PassCounts(0, 0, 0, 0, 0, 0, 0)]),
+        torch.tensor([rule for *_, rule in passes] + [PassRule(0, 0, 0)], device=DEVICE),
+    )
+
+
+def choices(kernels, logits, candidates, mask_id, token_limit):
+    choice, confidence = ints([-7] * len(logits)), poisoned(len(logits), dtype=torch.float32)
+    kernels.choose(logits, candidates, mask_id, token_limit, choice, confidence)
+    return choice, confidence
+
+
+@each_dtype
+@pytest.mark.parametrize("vocab", [496, 152064 if ON_GPU else 9000])
+def test_choose(dtype, vocab):
+    passes = [(4, 1, 1, entropy, PassRule(0.9, 0, heat)) for entropy in (0, 1) for heat in (0, 0.7, 30)]
+    candidates, mask_id, token_limit = candidates_for(passes), vocab - 20, vocab - 10
+    logits = 4 * randn(24, vocab, dtype=dtype)
+    logits[0::4, mask_id] = logits[1::4, token_limit] = 22
+    logits[2::4, 5] = logits[2::4, vocab - 30] = 25  # a tie goes to the lower id
+    logits[3::4, 7] = -math.inf
+    actual, expected = (choices(k, logits, candidates, mask_id, token_limit) for k in (fused(), REFERENCE))
+    assert actual[0].tolist() == expected[0].tolist()
+    assert actual[0][2] == 5
+    assert mask_id not in actual[0] and actual[0].max() < token_limit
+    torch.testing.assert_close(actual[1], expected[1], atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_broken_logits_still_give_a_valid_token(value):
+    candidates = candidates_for([(2, 1, 1, 0, PassRule(0.9, 0, 0)), (2, 1, 1, 1, PassRule(0.9, 0, 1))])
+    for kernels in (fused(), REFERENCE):
+        choice, confidence = choices(
+            kernels, torch.full((4, 9000), value, device=DEVICE), candidates, 0, 5000
+        )
+        assert ((choice > 0) & (choice < 5000)).all()
+        assert confidence.isfinite().all()
+
+
+@pytest.mark.parametrize("round_", range(5))
+def test_commit(round_):
+    torch.manual_seed(round_)
+    rules = [(1, 1, PassRule(0.9, 0, 0)), (0, 0, PassRule(math.inf, 0, 0)), (1, 3, PassRule(math.inf, 0, 0))]
+    rules += [(5, 5, PassRule(math.inf, 0, 0))] + [
+        (1, 1, PassRule(math.inf, factor, 0)) for factor in (0.3, 1.5)
+    ]
+    candidates = candidates_for(
+        [(size, *rule[:2], 0, rule[2]) for size in (1, 2, 3, 32, 70) for rule in rules]
+    )
+    size = len(candidates.position)
+    confidence = (torch.rand(size, device=DEVICE) ** 0.25 * 64).round() / 64  # with ties
+    choice = torch.randint(100, (size,), device=DEVICE).int()
+    tokens = ints(random.Random(round_).choices([MASKED, pinned(500), 600], [6, 1, 2], k=size))
+    results = []
+    for kernels in (fused(), REFERENCE):
+        table, out = tokens.clone(), ints([-7] * size)
+        kernels.commit(table, candidates, choice, confidence, out)
+        results.append((table.tolist(), out.tolist()))
+    assert results[0] == results[1]
+    assert 500 in results[0][1] and 600 not in results[0][1]
