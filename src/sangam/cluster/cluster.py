@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import secrets
 import time
 from dataclasses import replace
@@ -44,8 +45,13 @@ class Cluster:
         self.max_length = checkpoint.max_model_len
         self._settings = settings
         self._checkpoint = checkpoint
-        self._token = settings.cluster_token or secrets.token_hex(16)
-        shared = replace(settings, max_model_len=checkpoint.max_model_len, cluster_token=None)
+        self._token = (settings.cluster_token or "").strip() or secrets.token_hex(16)
+        model = (
+            os.path.abspath(settings.model)
+            if settings.model != "demo" and os.path.isdir(settings.model)
+            else settings.model
+        )
+        shared = replace(settings, model=model, max_model_len=checkpoint.max_model_len, cluster_token=None)
         self._members = Members(self._token, Welcome(shared, token_limit), self._receive, self._bury)
         self._router = Router(Placement(settings.overflow_threshold, settings.routing), self._send)
         self._generations: dict[int, Generation] = {}
@@ -171,7 +177,11 @@ class Cluster:
             member.send(Refused(reason))
             self._members.remove(member, f"was refused: {reason}")
             return
-        self._first = self._first or ready
+        if self._first is None:
+            self._first = ready
+            # Later workers follow this one's choice, whatever `auto` would mean on their devices.
+            welcome = self._members.welcome
+            welcome.settings = replace(welcome.settings, dtype=ready.dtype)
         self.max_length = min(self.max_length, ready.capacity.max_length)
         member.state, member.ready, member.ready_at = "ready", ready, time.monotonic()
         member.free_pages, member.stepped_at = ready.capacity.pages, member.ready_at
@@ -199,7 +209,9 @@ class Cluster:
             return f"its model's weights or config differ from those of the server's {self._settings.model}"
         # Any accepted request must fit any worker, or it could block the queue for ever.
         if self._serving and ready.capacity.max_length < self.max_length:
-            return f"its KV pool holds {ready.capacity.max_length} tokens; a request may have {self.max_length}"
+            return (
+                f"its KV pool holds {ready.capacity.max_length} tokens; a request may have {self.max_length}"
+            )
         return None
 
     def _bury(self, member: Member) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sangam.core.layout import Role
 from sangam.core.room import Capacity
-from sangam.core.settings import Settings
+from sangam.core.settings import Dtype, Settings
 
 # Raise this with any change to a message, here, in `core.messages` or in `transfer.messages`.
 PROTOCOL = 1
@@ -47,7 +47,7 @@ class Failed:
 class Ready:
     capacity: Capacity
     device: str
-    dtype: str
+    dtype: Dtype
     fingerprint: str
     kv_host: str
     kv_port: int

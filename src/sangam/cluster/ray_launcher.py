@@ -54,11 +54,9 @@ class RayLauncher:
         roles = roles_for(settings, gpus)
         # Ray does not say which workers share a CPU host, so each assumes that all of them do.
         share = 1 / math.ceil(len(roles) / max(gpus, 1))
-        model = os.path.abspath(settings.model) if os.path.isdir(settings.model) else None
         device, threads = ("cuda", None) if gpus else ("cpu", max(1, (os.cpu_count() or 1) // len(roles)))
         return [
-            WorkerOptions(role=role, device=device, memory_share=share, threads=threads, model=model)
-            for role in roles
+            WorkerOptions(role=role, device=device, memory_share=share, threads=threads) for role in roles
         ]
 
     async def run(self, options: WorkerOptions, token: str) -> str:

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import msgspec
 
@@ -20,7 +20,7 @@ from sangam.core.errors import ConfigError, SangamError
 from sangam.core.messages import Command, Report
 from sangam.core.passes import PassPlanner
 from sangam.core.scheduler import Scheduler
-from sangam.core.settings import TOKEN_VARIABLE, Settings
+from sangam.core.settings import TOKEN_VARIABLE, Dtype, Settings
 from sangam.models.checkpoint import open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Worker:
             lambda fetched: uplink.send([fetched]),
         )
         self._loop = WorkerLoop(self._scheduler, loaded.runner, self._transfers, self._report, pool.is_cuda)
-        dtype = str(pool.dtype).removeprefix("torch.")
+        dtype = cast(Dtype, str(pool.dtype).removeprefix("torch."))
         fingerprint = loaded.weights.fingerprint()
         self._ready = Ready(loaded.capacity, str(pool.device), dtype, fingerprint, *self._transfers.address)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from sangam.core.errors import ConfigError
 from sangam.core.layout import MAX_WORKERS, parse_layout
 
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 TOKEN_VARIABLE = "SANGAM_CLUSTER_TOKEN"
 
 
@@ -27,7 +28,7 @@ class Settings:
         "auto", "dummy gives random weights from config.json alone."
     )
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
+    dtype: Dtype = _setting(
         "auto", "auto is bfloat16 on a GPU; on a CPU it is float32 for models under 2B parameters."
     )
     max_model_len: int | None = _setting(
@@ -96,8 +97,8 @@ class Settings:
             raise ConfigError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.page_size & (self.page_size - 1):
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
-        if self.cluster_token == "":
-            raise ConfigError("--cluster-token must not be empty")
+        if self.cluster_token is not None and not re.fullmatch(r"\s*[!-~]{1,1024}\s*", self.cluster_token):
+            raise ConfigError("--cluster-token must be 1 to 1024 ASCII characters, without spaces")
         if self.layout is not None:
             parse_layout(self.layout)
         if self.forced_commits is not None and self.load_format != "dummy":

@@ -127,7 +127,7 @@ class FusedKernels(Kernels):
             kv.page_table, tiles, self._part_outputs, self._part_weights,
             math.log2(math.e) / math.sqrt(head_size), kv.page_table.shape[1],
             kv_heads, self._tiling.group, head_size, page_size, shape.rows, shape.keys, tma, splits,
-            num_warps=shape.warps, num_stages=shape.stages,
+            num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True,
         )  # fmt: skip
 
     def choose(

@@ -1,0 +1,92 @@
+"""Where a worker's time goes: runs a scenario in this process and profiles part of it."""
+
+import argparse
+import gc
+import random
+import time
+from collections import Counter
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.shapes import LONGEST_ARXIV_ROW, SHAPES
+from sangam.bench import BenchSettings
+from sangam.bench.scenarios import plan_requests
+from sangam.core.decoding import Decoding
+from sangam.core.messages import Keep, Prefill
+from sangam.core.passes import PassPlanner
+from sangam.core.scheduler import Scheduler
+from sangam.core.settings import Settings
+from sangam.core.state import RequestState
+from sangam.engine.loop import WorkerLoop
+from sangam.engine.startup import load
+from sangam.models.checkpoint import open_checkpoint
+
+LIBRARY_GEMMS = ("nvjet", "gemm", "cutlass", "splitK")
+
+
+class Worker:
+    def __init__(self, name, **options):
+        self.shape = SHAPES[name]
+        protocol = {"load_format": "dummy", "tokens_per_pass": "2", "max_model_len": LONGEST_ARXIV_ROW}
+        settings = Settings(model=str(self.shape.folder), device="cuda", **protocol | options)
+        checkpoint = open_checkpoint(settings, warn=False)
+        self.loaded = load(settings, checkpoint, checkpoint.spec.vocab_size)
+        self.planner = PassPlanner(checkpoint.spec.shifted, settings.forced_commits)
+
+    def start(self, scenario, **fields):
+        """A loop that has been given the scenario's requests."""
+        workload = None if scenario == "single" else self.shape.workload
+        requests = plan_requests(BenchSettings(scenario=scenario, workload=workload))
+        loop = WorkerLoop(Scheduler(self.loaded.capacity, self.planner), self.loaded.runner, None, len, True)
+        loop.commands.put(Keep("all"))
+        for index, request in enumerate(requests[:1] if scenario == "single" else requests):
+            prompt = random.Random(index).choices(range(100_000), k=request.prompt_tokens)
+            decoding = Decoding(request.gen_length, request.max_tokens, seed=index, **fields)
+            loop.commands.put(Prefill(index, 0, RequestState.begin(prompt, decoding)))
+        return loop
+
+    def seconds(self, scenario, **fields):
+        loop, began = self.start(scenario, **fields), time.perf_counter()
+        while loop.step():
+            pass
+        return time.perf_counter() - began
+
+    def breakdown(self, scenario, skip, steps):
+        loop = self.start(scenario)
+        for _ in range(skip):
+            loop.step()
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            for _ in range(steps):
+                loop.step()
+            torch.cuda.synchronize()
+        events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        times, busy_until = Counter(), min(event.time_range.start for event in events)
+        for event in sorted(events, key=lambda event: event.time_range.start):
+            start, end = event.time_range.start, event.time_range.end
+            name = "library GEMM" if any(word in event.name for word in LIBRARY_GEMMS) else event.name[:24]
+            times["idle"] += max(start - busy_until, 0)
+            times[name] += max(end - max(start, busy_until), 0)
+            busy_until = max(busy_until, end)
+        shares = (f"{name} {100 * us / times.total():.1f}%" for name, us in times.most_common(11))
+        print(
+            f"  {scenario}, {steps} steps of {times.total() / steps / 1000:.2f} ms: {', '.join(shares)}",
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    for name in parser.parse_args().models:
+        worker = Worker(name)
+        print(f"{name} on {torch.cuda.get_device_name()}")
+        worker.breakdown("single", skip=16, steps=32)
+        worker.breakdown("saturate", skip=32, steps=32)
+        del worker
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
