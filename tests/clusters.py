@@ -2,18 +2,21 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import dedent, indent
 
 import psutil
 from engines import oracle_cases
 from oracle_requests import request_fields
-from servers import SANGAM, environment, wait_until
+from servers import SANGAM, environment, is_running, wait_until
 
 TOKEN = "a-test-token"
+FLAGS = ("--dtype", "float32", "--page-size", 16, "--kv-cache-tokens", 1200, "--worker-timeout", 4)
 
 
 def cached_cases(model="tiny-llada"):
@@ -80,9 +83,35 @@ def signal_worker(server, worker, number):
 
 
 @contextmanager
-def joined_worker(address, *arguments, token=TOKEN, prefix=()):
+def frozen(server, worker):
+    signal_worker(server, worker, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        signal_worker(server, worker, signal.SIGCONT)
+
+
+def wait_for_replacement(server, worker, count):
+    def replaced():
+        ready = workers(server)
+        return len(ready) == count and worker["id"] not in [other["id"] for other in ready]
+
+    wait_until(replaced, "the worker to be replaced")
+    assert not is_running(worker["pid"])
+
+
+def in_every_worker(folder, code):
+    """An environment in which each launched worker runs `code` before anything else."""
+    (folder / "sitecustomize.py").write_text(
+        "import os, sys, time\nif 'sangam.cluster.worker' in sys.orig_argv:\n" + indent(dedent(code), "    ")
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
+@contextmanager
+def joined_worker(address, *arguments, token=TOKEN):
     """A `sangam worker` process; its `log()` gives what it has printed."""
-    command = [*prefix, *SANGAM, "worker", "--join", address, "--device", "cpu", *map(str, arguments)]
+    command = [*SANGAM, "worker", "--join", address, "--device", "cpu", *map(str, arguments)]
     with tempfile.NamedTemporaryFile("w+") as log:
         variables = environment({"SANGAM_CLUSTER_TOKEN": token, "OMP_NUM_THREADS": "1"})
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)

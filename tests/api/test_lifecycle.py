@@ -10,6 +10,7 @@ import httpx
 import openai
 import psutil
 import pytest
+from clusters import frozen
 from oracle_requests import ENDLESS, FOLDERS, STORY
 from servers import PATIENCE_S, Server, is_running, wait_until
 
@@ -52,11 +53,11 @@ def test_the_demo_says_that_it_is_a_toy(demo):
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    """Dummy weights from a config alone, a key, a short queue, a timeout and defaults of its own."""
+    """Dummy weights from a config alone, a key, one seat, a timeout and defaults of its own."""
     folder = tmp_path_factory.mktemp("config-only")
     shutil.copy(FOLDERS["tiny-llada"] / "config.json", folder)
     flags = ["--load-format", "dummy", "--served-model-name", "owner/name", "--request-timeout", 3]
-    flags += ["--max-num-seqs", 1, "--max-pending", 2]
+    flags += ["--max-num-seqs", 1]
     flags += ["--steps", 2, "--block-length", 8, "--max-default-gen-length", 16, "--ignore-eos"]
     with Server(folder, *flags, env={"SANGAM_API_KEY": "sesame"}) as server:
         server.client.headers["Authorization"] = "Bearer sesame"
@@ -93,10 +94,24 @@ def test_text_needs_a_tokenizer(guarded):
         assert "tokenizer" in response.json()["error"]["message"]
 
 
-def test_a_full_queue_refuses_the_whole_request(guarded):
-    response = guarded.client.post("/v1/completions", json=ENDLESS | {"prompt": [1], "n": 16})
-    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
-    assert wait_until(guarded.is_idle, "the admitted choices to be cancelled")
+def test_a_full_queue_is_a_429_and_choices_that_could_never_fit_a_400():
+    def ask(n):
+        return server.client.post("/v1/completions", json={"prompt": [1] * 64, "max_tokens": 32, "n": n})
+
+    # The pool holds one request at a time, and two more may wait.
+    with Server("--max-num-seqs", 4, "--max-pending", 2, "--kv-cache-tokens", 128) as server:
+        assert ask(3).status_code == 200
+        refused = ask(4)
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "n")
+        assert "--max-pending" in refused.json()["error"]["message"]
+
+        endless = ENDLESS | {"prompt": [1], "gen_length": 96, "block_length": 96, "stream": True}
+        [worker] = server.cluster()["workers"]
+        with frozen(server, worker), server.client.stream("POST", "/v1/completions", json=endless):
+            assert ask(7).json()["error"]["code"] == "too_many_choices"
+            busy = ask(3)
+            assert (busy.status_code, busy.headers["retry-after"]) == (429, "1")
+            assert server.cluster()["pending"] == 0  # the choices that did get in are cancelled
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client frowns on /v1/completions
@@ -131,6 +146,24 @@ def test_a_signal_lets_requests_finish():
             assert events_of(response)[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(PATIENCE_S) == 0
         assert not is_running(worker["pid"])
+        assert "Traceback" not in server.log
+
+
+def test_stalled_clients_do_not_hold_up_a_stop():
+    body = json.dumps({"prompt": "\u4e00" * 500_000})  # the reply is more than the sockets' buffers hold
+    with (
+        Server() as server,
+        socket.create_connection(("127.0.0.1", server.port)) as uploader,
+        socket.create_connection(("127.0.0.1", server.port)) as reader,
+    ):
+        uploader.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{{".encode())
+        reader.sendall(
+            f"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        assert reader.recv(12) == b"HTTP/1.1 200"
+        server.process.terminate()
+        assert server.process.wait(PATIENCE_S) == 0
+        assert "Dropping 2 stalled connections" in server.log
         assert "Traceback" not in server.log
 
 

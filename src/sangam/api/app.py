@@ -19,7 +19,7 @@ from sangam.api.transport import (
     unless_disconnected,
 )
 from sangam.async_llm import AsyncLLM
-from sangam.core.errors import RequestError, SangamError, UnavailableError
+from sangam.core.errors import OverloadedError, RequestError, SangamError, UnavailableError
 from sangam.text.checks import quote
 from sangam.text.prompts import split_prompts
 
@@ -120,12 +120,31 @@ class _Routes:
         writer_class: type[CompletionWriter],
     ) -> Response:
         writer = writer_class(self._model_name, options, prompt_tokens=sum(map(len, prompts)))
-        submission = self._llm.submit(prompts, options.params, prompt_param)
+        try:
+            submission = self._llm.submit(prompts, options.params, prompt_param)
+        except OverloadedError:
+            n = options.params.n or 1
+            self._require_admissible(len(prompts) * n, "n" if n > 1 else prompt_param)
+            raise
         if options.stream:
             return EventStream(writer.chunks(submission), on_close=submission.cancel)
         with submission:
             return JsonResponse(
                 writer.whole(await unless_disconnected(request.receive, submission.replies()))
+            )
+
+    def _require_admissible(self, choices: int, param: str) -> None:
+        """Retrying is futile if the choices outnumber all seats, or overflowed a whole and idle cluster."""
+        status, settings = self._llm.status(), self._llm.settings
+        workers = status["workers"]
+        whole = bool(workers) and all(worker["state"] == "ready" for worker in workers)
+        idle = not (status["pending"] or status["active"])
+        if (whole and idle) or choices > settings.max_pending + len(workers) * settings.max_num_seqs:
+            raise RequestError(
+                f"{choices} choices are more than this server can hold at once, on its workers and in its "
+                f"queue of {settings.max_pending} (--max-pending): split the request",
+                param,
+                "too_many_choices",
             )
 
     async def _read(self, request: Request, required: str | None = None) -> dict[str, Any]:

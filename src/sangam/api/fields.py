@@ -49,7 +49,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "refresh_interval": (8,),
     "repetition_penalty": (1,),
     "response_format": ({"type": "text"},),
-    "reuse_prompt": (False,),
     "skip_special_tokens": (True,),
     "stop_token_ids": ([],),
     "suffix": ("",),

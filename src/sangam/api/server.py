@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Iterator
 
 import uvicorn
@@ -22,6 +23,7 @@ _BACKLOG = 4096
 # Longer than clients and load balancers keep idle connections, so that they are the ones to close them.
 _KEEP_ALIVE_S = 75
 _OPEN_FILES = 65536
+_LINGER_S = 5  # for clients to finish sending or reading, once a stopping server has no work left
 
 
 def run_server(llm: AsyncLLM, host: str, port: int, model_name: str, api_key: str | None) -> int:
@@ -67,7 +69,7 @@ async def _serve(llm: AsyncLLM, http: _HttpServer, listener: socket.socket, mode
         await _signal_before(serving, signals)
         logger.info("Finishing the requests in flight; signal again to stop at once")
         http.should_exit = True
-        second = await _signal_before(serving, signals)
+        second = await _signal_before(asyncio.create_task(_finish(llm, http, serving)), signals)
         return 128 + second if second else 0
     finally:
         http.should_exit = http.force_exit = True
@@ -77,6 +79,18 @@ async def _serve(llm: AsyncLLM, http: _HttpServer, listener: socket.socket, mode
         for connection in list(http.server_state.connections):
             connection.transport.abort()
         await asyncio.gather(serving, *http.server_state.tasks)
+
+
+async def _finish(llm: AsyncLLM, http: _HttpServer, serving: asyncio.Task[None]) -> None:
+    """Wait for the requests in flight however long they take, but not for clients that have stalled."""
+    worked_at = time.monotonic()
+    while not (await asyncio.wait([serving], timeout=0.1))[0]:
+        status = llm.status()
+        if status["pending"] or status["active"]:
+            worked_at = time.monotonic()
+        elif time.monotonic() - worked_at > _LINGER_S:
+            logger.warning("Dropping %d stalled connections", len(http.server_state.connections))
+            return
 
 
 async def _signal_before(task: asyncio.Task[None], signals: asyncio.Queue[int]) -> int | None:
