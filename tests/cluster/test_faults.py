@@ -1,6 +1,7 @@
 """Real processes that are killed, stopped and drained while they serve."""
 
 import random
+import re
 import shutil
 import signal
 import threading
@@ -8,21 +9,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from clusters import body_of, busy_worker, cached_cases, oracle_load, signal_worker, stream_trace, workers
+from clusters import (
+    FLAGS,
+    body_of,
+    busy_worker,
+    cached_cases,
+    in_every_worker,
+    oracle_load,
+    signal_worker,
+    stream_trace,
+    wait_for_replacement,
+    workers,
+)
 from oracle_requests import ENDLESS, FOLDERS
 from servers import Server, is_running, wait_until
 
-FLAGS = ("--dtype", "float32", "--page-size", 16, "--kv-cache-tokens", 1200, "--worker-timeout", 4)
 CASES = cached_cases()
-
-
-def wait_for_replacement(server, worker, count):
-    def replaced():
-        ready = workers(server)
-        return len(ready) == count and worker["id"] not in [other["id"] for other in ready]
-
-    wait_until(replaced, "the worker to be replaced")
-    assert not is_running(worker["pid"])
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -82,19 +84,71 @@ def test_seeded_chaos():
 
 def with_a_fault(tmp_path, statement):
     """An environment whose workers run `statement` when a step holds a prompt that begins 13, 13."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys, time\n"
-        "if 'sangam.cluster.worker' in sys.orig_argv:\n"
-        "    from sangam.core.scheduler import Scheduler\n"
-        "    plan = Scheduler.plan\n"
-        "    def faulty(self):\n"
-        "        step = plan(self)\n"
-        "        if step and any(tenant.state.prompt[:2] == [13, 13] for tenant, _ in step.passes):\n"
-        f"            {statement}\n"
-        "        return step\n"
-        "    Scheduler.plan = faulty\n"
-    )
-    return {"PYTHONPATH": str(tmp_path)}
+    code = f"""
+        from sangam.core.scheduler import Scheduler
+        plan = Scheduler.plan
+        def faulty(self):
+            step = plan(self)
+            if step and any(tenant.state.prompt[:2] == [13, 13] for tenant, _ in step.passes):
+                {statement}
+            return step
+        Scheduler.plan = faulty
+    """
+    return in_every_worker(tmp_path, code)
+
+
+@pytest.fixture(scope="module")
+def sabotaged(tmp_path_factory):
+    """A file in `traps`, named for a method of Lane, holds the signal that its next second layer brings."""
+    traps = tmp_path_factory.mktemp("traps")
+    code = f"""
+        from pathlib import Path
+        from sangam.cluster.transfer.lane import Lane
+        def trapped(method):
+            trap = Path({str(traps)!r}, method.__name__)
+            def call(self, layer, *rest):
+                if layer == 1 and trap.exists():
+                    number = int(trap.read_text())
+                    trap.unlink()
+                    os.kill(os.getpid(), number)
+                return method(self, layer, *rest)
+            return call
+        Lane.read_layer, Lane.write_layer = trapped(Lane.read_layer), trapped(Lane.write_layer)
+    """
+    with Server("demo", "--layout", "1P1D", *FLAGS, env=in_every_worker(traps, code)) as server:
+        server.traps = traps
+        yield server
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda s: s.name)
+@pytest.mark.parametrize(("role", "method"), [("prefill", "read_layer"), ("decode", "write_layer")])
+def test_requests_outlive_a_fault_in_mid_transfer(sabotaged, role, method, number):
+    [worker] = workers(sabotaged, role=role)
+    (sabotaged.traps / method).write_text(str(int(number)))
+    with oracle_load(sabotaged, CASES[:4]):
+        pass
+    assert not (sabotaged.traps / method).exists()
+    wait_for_replacement(sabotaged, worker, 2)
+    assert "Traceback" not in sabotaged.log
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_lost_role_is_covered_while_its_restarts_back_off(tmp_path, role):
+    def delays():
+        return [float(delay) for delay in re.findall(r"Replacing worker \d+ in (\S+) s", server.log)]
+
+    broken = tmp_path / "broken"
+    env = in_every_worker(tmp_path, f"os.path.exists({str(broken)!r}) and os._exit(3)")
+    with Server("demo", "--layout", "1P1D", *FLAGS, env=env) as server:
+        broken.touch()
+        with oracle_load(server, CASES[:4]):
+            signal_worker(server, busy_worker(server, role), signal.SIGKILL)
+        with oracle_load(server, CASES[4:6]):
+            assert server.health() == 200
+        assert workers(server, role=role) == []
+        wait_until(lambda: len(delays()) >= 3, "three restarts")
+        first = delays()[0]
+        assert delays()[:3] == [first, 2 * first, 4 * first]
 
 
 def test_a_request_that_keeps_killing_workers_fails_alone(tmp_path):
@@ -117,7 +171,7 @@ def test_a_worker_that_hangs_in_a_step_is_replaced(tmp_path):
 
 def test_without_any_worker_requests_get_503(tmp_path):
     folder = shutil.copytree(FOLDERS["tiny-llada"], tmp_path / "model")
-    with Server(folder, *FLAGS, "--no-worker-timeout", 1) as server, ThreadPoolExecutor() as threads:
+    with Server(folder, *FLAGS, "--no-worker-timeout", 0) as server, ThreadPoolExecutor() as threads:
         accepted = threads.submit(server.client.post, "/v1/completions", json={"prompt": [1]} | ENDLESS)
         worker = busy_worker(server)
         (folder / "config.json").rename(folder / "away")
@@ -148,5 +202,27 @@ def test_sigterm_finishes_requests_that_are_between_workers():
         started.acquire()
         server.process.terminate()
         assert reply.result() == (case["canvas_ids"], case["commit_pass"], case["passes"])
+        assert server.process.wait() == 0
+        assert not any(is_running(worker["pid"]) for worker in running)
+
+
+def test_sigterm_to_the_server_and_its_workers_at_once_finishes_requests():
+    # Without a worker the requests would fail at once, so they cannot be finished by a replacement.
+    with Server("demo", "--layout", "1P1D", *FLAGS, "--no-worker-timeout", 0) as server:
+        running, started = workers(server), threading.Barrier(9)
+        with ThreadPoolExecutor(8) as threads:
+            body = {"prompt": [1], "gen_length": 256, "steps": 128, "ignore_eos": True, "stream": True}
+
+            def finish_reason():
+                with server.client.stream("POST", "/v1/completions", json=body) as response:
+                    started.wait()
+                    return re.findall(r'"finish_reason":"(\w+)"', response.read().decode())
+
+            replies = [threads.submit(finish_reason) for _ in range(8)]
+            started.wait()
+            for worker in running:
+                signal_worker(server, worker, signal.SIGTERM)
+            server.process.terminate()
+            assert [reply.result() for reply in replies] == [["length"]] * 8, server.log
         assert server.process.wait() == 0
         assert not any(is_running(worker["pid"]) for worker in running)

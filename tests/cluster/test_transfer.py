@@ -1,6 +1,7 @@
 """Two endpoints over real sockets and a real Gloo group, a layer at a time."""
 
 import queue
+import socket
 
 import pytest
 import torch
@@ -97,3 +98,13 @@ def test_kv_is_not_given_for_a_wrong_token():
     pair.receiver.fetch(tenant(1, [0]))
     assert pair.report() == Fetched(1, 0, False)
     assert not pair.target.any()
+
+
+def test_after_a_failure_no_request_waits_for_the_link_to_reopen(pair):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        pair.receiver.add_peer(7, silent.getsockname())
+        pair.receiver.fetch(tenant(1, [0]))
+        silent.accept()[0].close()
+        assert pair.report() == Fetched(1, 0, False)
+        pair.receiver.fetch(tenant(2, [0]))
+        assert pair.reports.get_nowait() == Fetched(2, 0, False)

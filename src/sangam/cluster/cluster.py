@@ -10,11 +10,13 @@ import secrets
 import time
 from dataclasses import replace
 
+from sangam.cluster.departures import Departures
 from sangam.cluster.generation import Generation
 from sangam.cluster.launch import Launcher, LocalLauncher
 from sangam.cluster.members import Member, Members
-from sangam.cluster.messages import Accepted, Draining, Peer, PeerGone, Ready, Refused, Welcome
+from sangam.cluster.messages import Accepted, Draining, PeerGone, Ready, Refused, Welcome
 from sangam.cluster.supervisor import supervise
+from sangam.cluster.wire import is_wildcard
 from sangam.core.decoding import Decoding
 from sangam.core.errors import (
     ConfigError,
@@ -55,6 +57,7 @@ class Cluster:
         self._members = Members(self._token, Welcome(shared, token_limit), self._receive, self._bury)
         self._router = Router(Placement(settings.overflow_threshold, settings.routing), self._send)
         self._generations: dict[int, Generation] = {}
+        self._departures = Departures()
         self._request_ids = itertools.count()
         self._launcher: Launcher | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -73,10 +76,11 @@ class Cluster:
             plan = await launcher.plan()
             self._starting = asyncio.get_running_loop().create_future()
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.cluster_host, settings.cluster_host)
+            # They join over loopback then, but workers on other hosts must still reach their KV.
+            kv_host = settings.cluster_host if is_wildcard(settings.cluster_host) else None
             for options in plan:
-                keeper = supervise(
-                    launcher, replace(options, host=host, port=port), self._token, self._members
-                )
+                addressed = replace(options, host=host, port=port, kv_host=kv_host)
+                keeper = supervise(launcher, addressed, self._token, self._members)
                 self._tasks.append(asyncio.create_task(keeper))
             self._tasks.append(asyncio.create_task(self._watch()))
             await self._starting
@@ -170,7 +174,7 @@ class Cluster:
             case Draining() if member.state == "ready":
                 logger.info("Worker %d is draining", member.id)
                 member.state = "draining"
-                self._router.drain_worker(member.id)
+                self._departures.give_notice(member.id, time.monotonic(), self._generations)
 
     def _admit(self, member: Member, ready: Ready) -> None:
         if reason := self._mismatch(ready):
@@ -188,9 +192,8 @@ class Cluster:
         member.send(Accepted())
         for id in self._router.workers:
             other = self._members.by_id[id]
-            assert other.ready is not None
-            other.send(Peer(member.id, ready.kv_host, ready.kv_port))
-            member.send(Peer(other.id, other.ready.kv_host, other.ready.kv_port))
+            other.send(member.as_peer_of(other))
+            member.send(other.as_peer_of(member))
         self._router.add_worker(member.id, member.role, member.host or "", ready.capacity)
         logger.info(
             "Worker %d is ready: %s on %s, %s, KV for %d tokens",
@@ -226,6 +229,7 @@ class Cluster:
             logger.warning("Worker %d %s", member.id, member.cause_of_death)
         if worker is None:
             return
+        self._last_served = time.monotonic()
         for request in self._router.lose_worker(member.id):
             error = RequestFailedError(f"the request was given up after {MAX_FAULTS} workers died running it")
             self._end(request, error)
@@ -233,9 +237,7 @@ class Cluster:
             self._members.by_id[other].send(PeerGone(member.id))
 
     def _out_of_workers(self) -> bool:
-        if self._router.workers:
-            self._last_served = time.monotonic()
-        return time.monotonic() - self._last_served > self._no_worker_timeout
+        return not self._router.workers and time.monotonic() - self._last_served > self._no_worker_timeout
 
     async def _watch(self) -> None:
         """Everything that depends on the clock."""
@@ -250,6 +252,9 @@ class Cluster:
                 self._transfers_seen.clear()
             self._members.remove_unresponsive(timeout, self._settings.step_timeout)
             self._expire_transfers(now, _TRANSFER_TIMEOUTS * timeout)
+            serving = {id for id, worker in self._router.workers.items() if not worker.draining}
+            for id in self._departures.due(now, serving, self._generations):
+                self._router.drain_worker(id)
             if self._out_of_workers():
                 self._end_all(f"no worker has been running for {self._no_worker_timeout:g} s")
             for member in list(self._members.by_id.values()):

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sangam.cluster import messages
-from sangam.cluster.messages import PROTOCOL, Failed, Heartbeat, Hello, Loading, Ready, Refused, Welcome
-from sangam.cluster.wire import MAX_FIRST_FRAME, Codec, listen, read_frame
+from sangam.cluster.messages import PROTOCOL, Failed, Heartbeat, Hello, Loading, Peer, Ready, Refused, Welcome
+from sangam.cluster.wire import MAX_FIRST_FRAME, Codec, is_loopback, is_wildcard, listen, read_frame
 from sangam.core import messages as routing_messages
 from sangam.core.errors import ConfigError
 from sangam.core.layout import Role
@@ -58,6 +58,16 @@ class Member:
         if self.writer is not None and not self.writer.is_closing():
             for start in range(0, len(outbox), 32):  # keeps a frame within its limit
                 self.writer.write(CODEC.encode(outbox[start : start + 32]))
+
+    def as_peer_of(self, other: "Member") -> Peer:
+        """A worker that listens on every address is given out under one that `other` can reach."""
+        assert self.ready is not None and self.writer is not None and other.writer is not None
+        host = self.ready.kv_host
+        if is_wildcard(host):
+            host = self.writer.get_extra_info("peername")[0]
+            if is_loopback(host):  # it shares the server's host, and so its address
+                host = other.writer.get_extra_info("sockname")[0]
+        return Peer(self.id, host, self.ready.kv_port)
 
     def describe(self) -> dict[str, object]:
         serving = self.ready is not None and self.state != "dead"

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from dataclasses import replace
 
 from sangam.cluster.launch import Launcher, WorkerOptions
 from sangam.cluster.members import Members
+
+logger = logging.getLogger(__name__)
 
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 30.0
@@ -37,5 +40,7 @@ async def supervise(launcher: Launcher, options: WorkerOptions, token: str, memb
             raise asyncio.CancelledError
         stable = member.ready_at is not None and time.monotonic() - member.ready_at > _STABLE_AFTER
         delay = _FIRST_DELAY if stable else min(2 * delay, _LONGEST_DELAY)
+        if members.open_to_joins:  # before that, a death ends the start-up
+            logger.info("Replacing worker %d in %g s", member.id, delay)
         await asyncio.sleep(delay)
         del members.by_id[member.id]

@@ -40,10 +40,7 @@ class Uplink:
             raise ConfigError(f"the server at {address} refused this worker: {reason}")
         self.welcome = answer
         self.local_host = self._channel.local_host
-        connection.settimeout(None)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # unacknowledged heartbeats reveal a cut link
-            patience = int(2000 * answer.settings.worker_timeout)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+        self._channel.fail_when_cut(2 * answer.settings.worker_timeout)
         for work in (self._read, self._write):
             threading.Thread(target=work, daemon=True).start()
 

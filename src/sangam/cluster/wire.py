@@ -5,6 +5,8 @@ Only the listed dataclasses are ever built from what arrives, with every field's
 
 import asyncio
 import contextlib
+import ipaddress
+import math
 import socket
 import struct
 from collections import deque
@@ -81,6 +83,16 @@ class Channel:
             self._received += self._codec.decode(self._read(_body_length(self._read(_LENGTH.size), limit)))
         return self._received.popleft()
 
+    def fail_when_cut(self, patience: float) -> None:
+        """Wait for ever for a peer that is quiet, but not for a host that acknowledges nothing."""
+        self.socket.settimeout(None)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            interval = min(math.ceil(patience / 4), 60)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * patience))
+
     def interrupt(self) -> None:
         """Make every present and later call fail, in whichever thread."""
         with contextlib.suppress(OSError):
@@ -97,6 +109,17 @@ class Channel:
 
 def listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def parse_address(text: str) -> tuple[str, int]:

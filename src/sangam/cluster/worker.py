@@ -111,6 +111,8 @@ def _own_settings(shared: Settings, options: WorkerOptions) -> Settings:
 
 def run_worker(options: WorkerOptions, token: str) -> NoReturn:
     """Raises ConfigError if a worker that was started by hand cannot join or load."""
+    # Until it has loaded there is nothing to drain. A container's first process ignores a signal otherwise.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     uplink = Uplink(options, token)
     try:
         worker = Worker(options, token, uplink)

@@ -65,10 +65,10 @@ class TransferEndpoint:
         key, sender = (tenant.request, tenant.attempt), tenant.sender
         with self._lock:
             if sender is not None and sender in self._peers:
-                if sender in self.receivers and self.receivers[sender].fetch(key, tenant.pages):
-                    return
-                self.receivers[sender] = self._connect(self._peers[sender])
-                self._writers.add(self.receivers[sender])
+                last = self.receivers.get(sender)
+                if last is None or last.closed:
+                    self.receivers[sender] = self._connect(self._peers[sender], on_trial=last is not None)
+                    self._writers.add(self.receivers[sender])
                 if self.receivers[sender].fetch(key, tenant.pages):
                     return
         self._report(Fetched(*key, succeeded=False))

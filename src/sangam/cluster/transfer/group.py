@@ -4,7 +4,6 @@ Each pair of workers has its own, because an error takes down a whole group. The
 never run, for want of a second GPU.
 """
 
-import ipaddress
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,7 +15,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from sangam.cluster.transfer.messages import StoreEntry
-from sangam.cluster.wire import Channel, ProtocolError
+from sangam.cluster.wire import Channel, ProtocolError, is_loopback
 
 SENDER, RECEIVER = 0, 1
 
@@ -102,11 +101,14 @@ def _gloo_group(store: Store, rank: int, host: str, timeout: timedelta) -> Any:
 
 
 def _nccl_group(store: Store, rank: int, host: str, timeout: timedelta) -> Any:
-    # On an error, abort this group's communicator rather than the whole worker.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-    if ipaddress.ip_address(host).is_loopback:
+    # With this, `wait` aborts the communicator and raises, and torch starts no threads for the group. Its
+    # watchdog would sleep for a minute after an error and then end the worker, and its monitor would
+    # poll the store.
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+    if is_loopback(host):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
+    # torch hands out 32 streams of each priority in turn, so a normal one could be the steps' own.
+    options = nccl.Options(is_high_priority_stream=True)
     options._timeout = timeout
     return nccl(store, rank, 2, options)

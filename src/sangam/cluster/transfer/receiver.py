@@ -31,23 +31,26 @@ class KVReceiver:
         token: str,
         timeout: float,
         report: Callable[[Fetched], None],
+        on_trial: bool = False,
     ) -> None:
+        """A link `on_trial` follows one that failed, so no request is made to wait for it to open."""
         self.transport: str | None = None
+        self.closed = False
+        self._on_trial = on_trial
         self._pool, self._kernels, self._address = pool, kernels, address
         self._token, self._timeout, self._report = token, timeout, report
         self._lock = threading.Lock()  # held while pages are written, so that a release is final
         self._wanted: dict[Key, list[int]] = {}
         self._channel: Channel | None = None  # set once the link is ready for `Want`
-        self._closed = False
         self._lane: Lane | None = None
         self._group: PairGroup | None = None
         self._mapping: int | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
     def fetch(self, key: Key, pages: list[int]) -> bool:
-        """Returns False if the link has failed."""
+        """Returns False if the link cannot be used."""
         with self._lock:
-            if self._closed:
+            if self.closed or (self._on_trial and self._channel is None):
                 return False
             self._wanted[key] = pages
             self._ask([key])
@@ -55,14 +58,14 @@ class KVReceiver:
 
     def abandon(self, key: Key) -> None:
         with self._lock:
-            if self._wanted.pop(key, None) and self._lane is not None and self._lane.stream is not None:
-                # A copy may still be running, and must not land on the pages' next owner. It waits
-                # for no peer, since only KV that has arrived is ever queued.
-                self._lane.stream.synchronize()
+            if self._wanted.pop(key, None) and self._lane is not None and self._mapping is not None:
+                # A copy from the mapping may still be running, and must not land on the pages' next
+                # owner. It waits for no peer, since only layers that are written are ever queued.
+                self._lane.wait()
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
             if self._channel is not None:
                 self._channel.interrupt()
 
@@ -77,9 +80,9 @@ class KVReceiver:
             with socket.create_connection(self._address, self._timeout) as connection:
                 channel = Channel(connection, CODEC)
                 remote = self._open(channel)
-                connection.settimeout(None)
+                channel.fail_when_cut(self._timeout)
                 with self._lock:
-                    if self._closed:
+                    if self.closed:
                         return
                     self._channel = channel
                     self._ask(list(self._wanted))
@@ -119,6 +122,8 @@ class KVReceiver:
                 with self._lock:
                     if key in self._wanted:
                         lane.write_layer(layer, self._wanted[key], on_device)
+                        # Not left to `abandon`: by then the stream may be waiting for the next layer.
+                        lane.wait()
         if layers.stop == len(self._pool):
             lane.wait()
             with self._lock:
@@ -138,7 +143,7 @@ class KVReceiver:
 
     def _tear_down(self, lane: Lane) -> None:
         with self._lock:
-            self._closed, self._channel = True, None
+            self.closed, self._channel = True, None
         if self._group is not None:
             self._group.close()
         lane.wait()

@@ -82,7 +82,7 @@ class KVSender:
                 raise ProtocolError("the receiver chose no transport")
             if use.transport != "ipc":
                 group = PairGroup(use.transport, SENDER, channel, self._pool.device, self._timeout)
-            connection.settimeout(None)
+            channel.fail_when_cut(self._timeout)
             self._stream(channel, lane, group)
         except (OSError, RuntimeError) as error:
             logger.debug("A KV link ended: %s", error)  # the receiver reports what that interrupts
