@@ -34,7 +34,9 @@ def forward(weights, ids, start, cache):
 
     x = weights.embedding[ids]
     for index, layer in enumerate(weights.layers):
-        qkv = functional.linear(norm(x, layer.attention_norm, spec.norm_eps), layer.qkv, layer.qkv_bias)
+        qkv = functional.linear(
+            norm(x, layer.attention_norm, spec.norm_eps), layer.qkv.values, layer.qkv_bias
+        )
         heads = qkv.view(1, len(ids), -1, spec.head_size).transpose(1, 2)
         query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
         if index == len(cache):
@@ -43,9 +45,9 @@ def forward(weights, ids, start, cache):
             cache[index][0][:, :, start : start + len(ids)] = rotate(key)
             cache[index][1][:, :, start : start + len(ids)] = value
         mixed = functional.scaled_dot_product_attention(rotate(query), *cache[index], enable_gqa=True)
-        x = x + functional.linear(mixed[0].transpose(0, 1).flatten(1), layer.output)
-        gate_up = functional.linear(norm(x, layer.mlp_norm, spec.norm_eps), layer.gate_up)
-        x = x + functional.linear(functional.silu(gate_up[:, 0::2]) * gate_up[:, 1::2], layer.down)
+        x = x + functional.linear(mixed[0].transpose(0, 1).flatten(1), layer.output.values)
+        gate_up = functional.linear(norm(x, layer.mlp_norm, spec.norm_eps), layer.gate_up.values)
+        x = x + functional.linear(functional.silu(gate_up[:, 0::2]) * gate_up[:, 1::2], layer.down.values)
     return functional.linear(norm(x, weights.final_norm, spec.norm_eps), weights.head)
 
 
@@ -57,7 +59,7 @@ def generate(weights, prompt, canvas, max_tokens, tokens_per_pass=2):
         while (masked := block == spec.mask_id).any():
             first = start if cache else 0
             logits = forward(weights, block if cache else ids, first, cache)
-            rows = torch.arange(start - first, start - first + BLOCK, device=ids.device) - spec.shifted
+            rows = torch.arange(start - first, start - first + BLOCK, device=ids.device) - int(spec.shifted)
             probabilities = logits[rows.clamp(min=0)].float().softmax(-1)
             probabilities[:, spec.mask_id] = 0
             confidence, choice = probabilities.max(-1)

@@ -24,9 +24,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FUSED_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def oracle_cases(model):
+def oracle_cases(model, policies=("none", "prefix", "dual")):
     cases = map(json.loads, (ORACLE / "cases.jsonl").read_text(encoding="utf-8").splitlines())
-    return [case for case in cases if case["model"] == model and case["policy"] in ("none", "prefix", "dual")]
+    return [case for case in cases if case["model"] == model and case["policy"] in policies]
 
 
 def request_of(case, **changes):
@@ -93,7 +93,7 @@ class Engine:
         state.canvas = list(ids)
         pages = list(range(self.loaded.capacity.pages_for(len(ids))))
         tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
-        step = Step(0, [(tenant, Pass(0, True, range(len(ids)), list(range(len(ids))), Commit()))])
+        step = Step(0, [(tenant, Pass(0, True, range(len(ids)), len(ids), list(range(len(ids))), Commit()))])
         model, sequences = self.loaded.runner.model, self.loaded.runner.sequences
         trunk = TrunkBatch(len(ids), 1, model.kernels, sequences)
         head = HeadBatch(len(ids), 1, model.kernels, sequences, shifted=False)

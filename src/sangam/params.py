@@ -44,6 +44,8 @@ class SamplingParams:
     )
     block_length: int | None = _param("Positions unmasked together; 32 by default.", (1, 2**17))
     cache: Cache | None = _param("Which KV is reused between passes; dual by default.")
+    suffix_window: int | None = _param("Lossy: attend to only this many masks beyond the block.", (0, 2**17))
+    reuse_prompt: bool | None = _param("Lossy: compute the prompt's KV once, not at every refresh.")
     threshold: float | None = _param(
         "Commit every position at least this confident. The default rule, at 0.9.", (0, 1)
     )

@@ -72,11 +72,10 @@ def test_a_reply_ends_at_its_stop_token_and_runs_no_later_block(engine, model):
 def test_a_case_on_the_interpreted_kernels(model):
     pytest.importorskip("triton")
     from sangam.kernels.fused.backend import FusedKernels
-    from sangam.kernels.fused.tiling import TileShape, Tiling
+    from sangam.kernels.fused.gpu import GPU
 
-    group = {"tiny-llada": 1, "tiny-dream": 2}[model]
-    tiling = Tiling(group, TileShape(128, 128, 4, 1), TileShape(64, 32, 4, 1), parts=2)
-    kernels = FusedKernels(tiling, 4 // group, 64, False, FUSED_DEVICE)
+    kv_heads = {"tiny-llada": 4, "tiny-dream": 2}[model]
+    kernels = FusedKernels(4, kv_heads, 64, torch.float32, GPU(False, 8, interpreted=True), FUSED_DEVICE)
     case = min(
         (case for case in oracle_cases(model) if case["policy"] == "dual"), key=lambda case: case["passes"]
     )

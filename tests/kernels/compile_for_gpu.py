@@ -14,7 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from sangam.core.room import Capacity
 from sangam.engine.runner import Runner
-from sangam.kernels.fused.backend import FusedKernels, choose_tiling
+from sangam.kernels.fused.backend import FusedKernels
+from sangam.kernels.fused.gpu import GPU
 from sangam.models.families import spec_from_config
 from sangam.models.transformer import Transformer
 from sangam.models.weights import Weights
@@ -43,13 +44,14 @@ def compile_instead_of_launching(capability, seen):
     triton.JITFunction.run = compile_only
 
 
-def trace_a_step(name, capability):
+def trace_a_step(name, capability, fp8):
     config = json.loads((Path(__file__).parents[1] / "data" / "configs" / name / "config.json").read_text())
     spec = replace(spec_from_config(config), layers=2)
-    tiling = choose_tiling(spec.heads, spec.kv_heads, torch.bfloat16, capability == 90, 132)
-    kernels = FusedKernels(tiling, spec.kv_heads, spec.head_size, capability == 90, CPU)
+    kernels = FusedKernels(
+        spec.heads, spec.kv_heads, spec.head_size, torch.bfloat16, GPU(capability == 90, 132), CPU
+    )
     capacity = Capacity(pages=8, page_size=128, seats=1, token_budget=1, max_length=1024)
-    model = Transformer(Weights(spec, torch.bfloat16, CPU), kernels, capacity.step_rows, 1024)
+    model = Transformer(Weights(spec, torch.bfloat16, CPU, fp8), kernels, capacity.step_rows, 1024)
     pool = torch.empty(2, 2, 8, spec.kv_heads, 128, spec.head_size, dtype=torch.bfloat16)
     runner = Runner(model, pool, capacity, spec.vocab_size - 100)
     runner.launch(runner._example(1024))
@@ -62,7 +64,7 @@ if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]), kernels)
     torch.mm = torch.addmm = lambda *_, out: out  # the library's products would only take time
     torch.Tensor.addmm_ = lambda out, *_: out
-    for model in ("llada-8b-instruct", "dream-7b-instruct"):
-        trace_a_step(model, int(sys.argv[1]))
+    trace_a_step("llada-8b-instruct", int(sys.argv[1]), fp8=False)
+    trace_a_step("dream-7b-instruct", int(sys.argv[1]), fp8=int(sys.argv[1]) >= 89)
     for kernel in kernels.values():
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))

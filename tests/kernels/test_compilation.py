@@ -9,7 +9,9 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(("capability", "shared_memory"), [(86, 99 * 1024), (90, 227 * 1024)])
+@pytest.mark.parametrize(
+    ("capability", "shared_memory"), [(86, 99 * 1024), (89, 99 * 1024), (90, 227 * 1024)]
+)
 def test_the_kernels_compile_and_fit(capability, shared_memory):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for_gpu.py")

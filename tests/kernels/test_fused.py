@@ -9,23 +9,28 @@ import torch
 from engines import FUSED_DEVICE as DEVICE
 
 from sangam.core.state import MASKED, pinned
-from sangam.kernels.reference import Kernels
-from sangam.kernels.tables import AttentionWork, Candidates, PagedKV, PassCounts, PassRule, Span
+from sangam.kernels.reference import FP8, Kernels, store
+from sangam.kernels.tables import AttentionWork, Candidates, Matrix, PagedKV, PassCounts, PassRule, Span
 
 pytest.importorskip("triton")
-from sangam.kernels.fused.backend import FusedKernels, choose_tiling
+from sangam.kernels.fused.backend import FusedKernels
+from sangam.kernels.fused.gpu import GPU
 
 ON_GPU = DEVICE.type == "cuda"
-HAS_TMA = not ON_GPU or torch.cuda.get_device_capability()[0] >= 9
+HAS_HOPPER = not ON_GPU or torch.cuda.get_device_capability()[0] == 9
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter lacks bfloat16
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 REFERENCE = Kernels()
+needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["float32", "half"])
 
 
 def fused(heads=4, kv_heads=4, head_size=64, dtype=torch.float32, hopper=False, processors=132):
-    tiling = choose_tiling(heads, kv_heads, dtype, hopper, processors)
-    return FusedKernels(tiling, kv_heads, head_size, hopper, DEVICE)
+    if hopper and not HAS_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    return FusedKernels(
+        heads, kv_heads, head_size, dtype, GPU(hopper, processors, interpreted=not ON_GPU), DEVICE
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +69,62 @@ def test_rowwise(dtype, width):
     table = randn(10, width, dtype=dtype)
     assert_same_output("embed", ints([4, MASKED, 0, pinned(3)]), ints([3, 0, 1]), table, 9, **result)
     assert_same_output("gather", randn(6, 2 * width, dtype=dtype)[:, :width], ints([5, 0, 5]), **result)
-    assert_same_output("rms_norm", 30 * randn(3, width, dtype=dtype), table[0], 1e-5, **result)
-    assert_same_output("swiglu", randn(3, 2 * width, dtype=dtype), **result)
+    x, outputs = 30 * randn(3, width, dtype=dtype), [poisoned(3, width, dtype=dtype) for _ in range(2)]
+    for kernels, out in zip((fused(), REFERENCE), outputs, strict=True):
+        kernels.rms_norm(x, table[0], 1e-5, Matrix(out))
+    assert_close(*outputs)
+
+
+def in_fp8(x):
+    matrix = Matrix(torch.empty_like(x, dtype=FP8), poisoned(len(x), dtype=torch.float32))
+    store(x, matrix)
+    return matrix
+
+
+def relative_error(actual, expected):
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
+
+
+@needs_fp8
+@pytest.mark.parametrize("width", [256, 18944])
+def test_quantizing(width):
+    x, gain = randn(3, width, dtype=HALF), randn(width, dtype=HALF)
+    x[1] *= 1000
+    x[2] = 0
+    for name, arguments in (("quantize", (x,)), ("rms_norm", (x, gain, 1e-5))):
+        actual, expected = in_fp8(randn(3, width)), in_fp8(randn(3, width))
+        getattr(fused(), name)(*arguments, actual)
+        getattr(REFERENCE, name)(*arguments, expected)
+        torch.testing.assert_close(actual.scales, expected.scales, atol=0, rtol=TOLERANCE[HALF])
+        assert not actual.values[2].float().any()
+        # The interpreter rounds to FP8 coarsely. A wrong row or scale would be off by far more.
+        assert relative_error(actual.values, expected.values) < (0.03 if ON_GPU else 0.2)
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=needs_fp8)], ids=["half", "fp8"])
+def test_projections(hopper, fp8):
+    kernels = fused(hopper=hopper, processors=132 if ON_GPU else 2)
+    sizes = [(1, 96, 48), (130, 608, 272)] + [
+        (32, 4608, 3584),
+        (300, 4096, 4096),
+        (4133, 7168, 1024),
+    ] * ON_GPU
+    for height, width, depth in sizes:
+        x, weight = randn(height, depth, dtype=HALF), randn(width, depth, dtype=HALF) * depth**-0.5
+        x, weight = (in_fp8(x), in_fp8(weight)) if fp8 else (Matrix(x), Matrix(weight))
+        bias, start = randn(width, dtype=HALF), randn(height, width, dtype=HALF)
+        results = []
+        for each in (kernels, REFERENCE):
+            plain, biased, scratch = (poisoned(height, width, dtype=HALF) for _ in range(3))
+            added, gated = start.clone(), poisoned(height, width // 2, dtype=HALF)
+            each.project(x, weight, None, plain)
+            each.project(x, weight, bias, biased)
+            each.project_and_add(x, weight, added)
+            each.project_gated(x, weight, scratch, gated)
+            results.append((plain, biased, added, gated))
+        for actual, expected in zip(*results, strict=True):
+            assert relative_error(actual, expected) < TOLERANCE[HALF] / 2
 
 
 @each_dtype
@@ -107,9 +166,7 @@ HEAD_SHAPES = [(32, 32, 128), (28, 4, 128), (4, 2, 64)] if ON_GPU else [(2, 2, 3
     ids=["tma", "small-pages", "without-tma", "float32"],
 )
 def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
-    if hopper and not HAS_TMA:
-        pytest.skip("needs a Hopper GPU")
-    kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 4)
+    kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 8)
     for lengths in SMALL + LARGE * ON_GPU:
         width = max(math.ceil(keys / page_size) for _, keys in lengths)
         table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(len(lengths), width)

@@ -31,6 +31,7 @@ class Batcher(Generic[T]):
     def __init__(self, token_budget: int, step_rows: int, memory: Memory[T]) -> None:
         self.token_budget = token_budget
         self.deficit = 0
+        self.backlogged = False  # whether the last step left a prefill waiting for budget
         self._step_rows = step_rows
         self._memory = memory
         self._steps_waited = 0
@@ -75,7 +76,8 @@ class Batcher(Generic[T]):
             self.deficit = max(min(budget, self.deficit), 0)  # waiting for memory earns nothing
         else:
             self.deficit = max(budget, 0)
-        self._steps_waited = self._steps_waited + 1 if head is not None and not admitted else 0
+        self.backlogged = head is not None
+        self._steps_waited = self._steps_waited + 1 if self.backlogged and not admitted else 0
         return admitted
 
     def _head(self) -> _Prefill[T] | None:

@@ -20,6 +20,8 @@ class Decoding:
     max_tokens: int  # 1 to gen_length
     block_length: int = 32
     cache: Cache = "dual"
+    suffix_window: int | None = None
+    reuse_prompt: bool = False
     threshold: float = 0.9
     steps: int | None = None  # for the whole canvas; every block gets at least one
     schedule: Schedule = "even"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sangam.core.policies import policy_of
+from sangam.core.policies import keys_in_block, policy_of, rows_of_pass
 from sangam.core.rules import Commit, commit_rule
 from sangam.core.state import RequestState
 
@@ -11,9 +11,11 @@ from sangam.core.state import RequestState
 class Pass:
     number: int
     prefill: bool
-    rows: range  # the positions that it runs
+    rows: range  # the KV rows that it runs; each is that position, except as `keys_in_block` says
+    keys: int
     candidates: list[int]  # the canvas offsets that it may commit
     commit: Commit
+    rebuilds: bool = False  # repeats pass 0 on a canvas of masks, only for the prompt's KV
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class PassPlanner:
         number = state.passes + (after is not None)
         block_pass = number - state.block_first_pass
         policy = policy_of(state)
-        prefill, rows = policy.rows(state, block_pass)
+        prefill, rows = rows_of_pass(state, number, self.shifted)
         candidates = state.masked_offsets()
         if self.forced_commits:
             commit = Commit(*self.forced_commits)
@@ -40,4 +42,8 @@ class PassPlanner:
             # Only `steps` reads the number of masks, and its counts are known in advance.
             masks = len(candidates) - (after.commit.fewest if after else 0)
             commit = commit_rule(state.decoding, state.block, block_pass, masks)
-        return Pass(number, prefill, rows, candidates, commit)
+        return Pass(number, prefill, rows, keys_in_block(state, state.block), candidates, commit)
+
+    def rebuild(self, state: RequestState) -> Pass:
+        keys = keys_in_block(state, 0)
+        return Pass(0, True, range(keys), keys, [], Commit(), rebuilds=True)

@@ -37,13 +37,12 @@ def dual_cache(state: RequestState, block_pass: int) -> Rows:
 class Policy:
     rows: Callable[[RequestState, int], Rows]  # from the state and the pass number within the block
     decodes: bool = True
-    resident: bool = False  # keeps its worker and its pages from one turn to the next
 
 
 POLICIES: Mapping[Cache, Policy] = {
     "dual": Policy(dual_cache),
     "prefix": Policy(prefix_cache),
-    "none": Policy(no_cache, decodes=False, resident=True),
+    "none": Policy(no_cache, decodes=False),
 }
 
 
@@ -51,7 +50,32 @@ def policy_of(state: RequestState) -> Policy:
     return POLICIES[state.decoding.cache]
 
 
+def is_resident(state: RequestState) -> bool:
+    """Whether it keeps its worker and its pages from one turn to the next."""
+    return state.decoding.reuse_prompt or not policy_of(state).decodes
+
+
+def keys_in_block(state: RequestState, block: int) -> int:
+    """How many KV rows a block's passes attend to: all, or with `suffix_window` the first so many.
+
+    The last of them always stands for the canvas's last position, which tells the model the length.
+    """
+    decoding = state.decoding
+    if decoding.suffix_window is None:
+        return state.length
+    return min(
+        len(state.prompt) + (block + 1) * decoding.block_length + decoding.suffix_window + 1, state.length
+    )
+
+
+def rows_of_pass(state: RequestState, number: int, shifted: bool = False) -> Rows:
+    """The policy's rows for a pass of the current block, less what the lossy options drop."""
+    prefill, rows = policy_of(state).rows(state, number - state.block_first_pass)
+    first = len(state.prompt) - shifted if state.decoding.reuse_prompt and number > 0 else 0
+    return Rows(prefill, range(max(rows.start, first), min(rows.stop, keys_in_block(state, state.block))))
+
+
 def widest_decode(state: RequestState) -> int:
     """No later decode has more rows than the first of the current block."""
-    rows = policy_of(state).rows(state, 1)
-    return 0 if rows.prefill else len(rows.positions)
+    prefill, rows = rows_of_pass(state, state.block_first_pass + 1)
+    return 0 if prefill else len(rows)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sangam.core.policies import widest_decode
+from sangam.core.policies import keys_in_block, widest_decode
 from sangam.core.state import RequestState
 
 _USUAL_BLOCK = 32
@@ -15,7 +15,7 @@ class Need(NamedTuple):
 
     @classmethod
     def of(cls, state: RequestState) -> "Need":
-        return cls(state.length, widest_decode(state))
+        return cls(keys_in_block(state, state.block + state.blocks_left - 1), widest_decode(state))
 
 
 @dataclass(frozen=True)

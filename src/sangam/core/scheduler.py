@@ -8,7 +8,7 @@ from sangam.core.batcher import Batcher
 from sangam.core.messages import Command, Decode, Fetch, Keep, Passed, Prefill, Release
 from sangam.core.pages import PageAllocator
 from sangam.core.passes import Pass, PassPlanner
-from sangam.core.policies import policy_of
+from sangam.core.policies import is_resident, rows_of_pass
 from sangam.core.room import Capacity, Need, Room
 from sangam.core.state import RequestState
 
@@ -25,6 +25,7 @@ class Tenant:
     need: Need
     hand_off: bool = False
     sender: int | None = None
+    lacks_prompt_kv: bool = False  # which it kept on another worker
     slot: int | None = None  # its row in the device's token and page tables, once seated
     pages: list[int] = field(default_factory=list)
     uploaded: bool = False  # whether those rows have been written
@@ -60,8 +61,9 @@ class Scheduler:
     def handle(self, command: Command) -> None:
         match command:
             case Prefill(request, attempt, state, hand_off):
-                self._tenants[request] = Tenant(request, attempt, state, Need.of(state), hand_off)
-                self._queue_prefill(self._tenants[request])
+                tenant = self._tenants[request] = Tenant(request, attempt, state, Need.of(state), hand_off)
+                tenant.lacks_prompt_kv = state.decoding.reuse_prompt and state.passes > 0
+                self._queue_prefill(tenant)
             case Fetch(request, attempt, state, sender):
                 tenant = Tenant(request, attempt, state, Need.of(state), sender=sender)
                 self._tenants[request] = self._fetches[request] = tenant
@@ -83,24 +85,19 @@ class Scheduler:
         return seated
 
     def may_plan_ahead(self) -> bool:
-        """Whether every request in flight is expected to want a decode next.
+        """Whether the next step can be chosen well without the result of the one in flight.
 
-        A wrong yes wastes one decode, whose result is discarded. A wrong no idles the device briefly.
+        If a block is about to end, its request is better served by waiting for that result, unless its
+        prefill would have to queue anyway.
         """
-        for tenant in self._running.values():
-            if not tenant.in_flight:
-                continue
-            state, current = tenant.state, tenant.in_flight[0]
-            expected = tenant.pace if state.decoding.steps is None else current.commit.fewest
-            if len(state.masked_offsets()) < expected + 1 or self._prefill_is_next(state, ahead=1):
-                return False
-        return True
+        return self.batcher.backlogged or all(map(self._wants_decode, self._running.values()))
 
     def plan(self) -> Step | None:
-        passes = [(tenant, self._next_pass(tenant)) for tenant in self._running.values()]
+        decodes = filter(self._wants_decode, self._running.values())
+        passes = [(tenant, self._next_pass(tenant)) for tenant in decodes]
         for tenant in self.batcher.admit(sum(len(planned.rows) for _, planned in passes)):
             passes.append((tenant, self._next_pass(tenant)))
-            if not tenant.hand_off:
+            if not (tenant.hand_off or tenant.lacks_prompt_kv):
                 self._running[tenant.request] = tenant
         if not passes:
             return None
@@ -117,6 +114,10 @@ class Scheduler:
             if not tenant.in_flight or tenant.in_flight[0] is not done:
                 continue  # released, or planned ahead for a block that turned out to be finished
             del tenant.in_flight[0]
+            if done.rebuilds:
+                tenant.lacks_prompt_kv = False
+                self._queue_prefill(tenant)
+                continue
             result = tokens[start:end]
             offsets = [offset for offset, token in zip(done.candidates, result, strict=True) if token >= 0]
             reports.append(self._advance(tenant, offsets, [token for token in result if token >= 0]))
@@ -133,8 +134,23 @@ class Scheduler:
         tenant.pages = self.pages.allocate(self._room.capacity.pages_for(tenant.need.tokens))
         tenant.slot = self._free_slots.pop()
 
+    def _wants_decode(self, tenant: Tenant) -> bool:
+        """With a pass in flight, this is a guess. A wrong yes wastes a decode, whose result is discarded."""
+        if not tenant.in_flight:
+            return True
+        state = tenant.state
+        expected = tenant.pace if state.decoding.steps is None else tenant.in_flight[0].commit.fewest
+        return (
+            len(state.masked_offsets()) >= expected + 1 and not rows_of_pass(state, state.passes + 1).prefill
+        )
+
+    def _upcoming(self, tenant: Tenant) -> Pass:
+        if tenant.lacks_prompt_kv:
+            return self._planner.rebuild(tenant.state)
+        return self._planner.next_pass(tenant.state, tenant.in_flight[0] if tenant.in_flight else None)
+
     def _next_pass(self, tenant: Tenant) -> Pass:
-        planned = self._planner.next_pass(tenant.state, tenant.in_flight[0] if tenant.in_flight else None)
+        planned = self._upcoming(tenant)
         tenant.in_flight.append(planned)
         tenant.last_step = self._planned + 1
         return planned
@@ -146,7 +162,7 @@ class Scheduler:
         left = not tenant.hand_off and block_ended and not self._stays(state)
         if left:
             self._release(tenant)
-        elif not tenant.hand_off and self._prefill_is_next(state):
+        elif not tenant.hand_off and rows_of_pass(state, state.passes).prefill:
             tenant.in_flight.clear()
             del self._running[tenant.request]
             self._queue_prefill(tenant)
@@ -156,17 +172,12 @@ class Scheduler:
         keep = self._keep.requests
         if state.finish_reason is not None:
             return False
-        return keep == "all" or (keep == "resident" and policy_of(state).resident)
-
-    @staticmethod
-    def _prefill_is_next(state: RequestState, ahead: int = 0) -> bool:
-        return policy_of(state).rows(state, state.passes + ahead - state.block_first_pass).prefill
+        return keep == "all" or (keep == "resident" and is_resident(state))
 
     def _queue_prefill(self, tenant: Tenant) -> None:
         state = tenant.state
         order = (state.blocks_left if self._shortest_first else 0, tenant.request)
-        rows = policy_of(state).rows(state, state.passes - state.block_first_pass)
-        self.batcher.add(tenant, len(rows.positions), order, seated=tenant.slot is not None)
+        self.batcher.add(tenant, len(self._upcoming(tenant).rows), order, seated=tenant.slot is not None)
 
     def _release(self, tenant: Tenant) -> None:
         del self._tenants[tenant.request]

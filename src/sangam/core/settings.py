@@ -1,5 +1,7 @@
 """Every setting of the engine and the cluster. Each field is a flag of `sangam serve`."""
 
+# ruff: noqa: RUF009 (`_setting` returns a field, not a shared default)
+
 import math
 import re
 from dataclasses import dataclass, field, fields
@@ -30,6 +32,9 @@ class Settings:
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Dtype = _setting(
         "auto", "auto is bfloat16 on a GPU; on a CPU it is float32 for models under 2B parameters."
+    )
+    quantization: Literal["fp8"] | None = _setting(
+        None, "Lossy: quantize the layers' weights at load, and their inputs for each token."
     )
     max_model_len: int | None = _setting(
         None, "Most tokens of prompt plus canvas. By default the model's limit, at most 4096.", (2, 2**17)
@@ -119,12 +124,12 @@ class Settings:
 
 
 def _check(name: str, value: object, annotation: Any, between: tuple[float, float] | None) -> None:
-    if get_origin(annotation) is Literal:
-        if value not in get_args(annotation):
-            choices = ", ".join(get_args(annotation))
+    kinds = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
+    if get_origin(kinds[0]) is Literal:
+        if value not in get_args(kinds[0]) and type(value) not in kinds:
+            choices = ", ".join(get_args(kinds[0]))
             raise ConfigError(f"{flag_of(name)} must be one of {choices}, not {value!r}")
         return
-    kinds = get_args(annotation) or (annotation,)
     if type(value) not in kinds and not (type(value) is int and float in kinds):
         raise ConfigError(f"{flag_of(name)} must be of type {kinds[0].__name__}, not {value!r}")
     if between and isinstance(value, int | float) and not between[0] <= value <= between[1]:

@@ -34,10 +34,14 @@ class TrunkBatch:
                 slot, rows = sequences.slot_of(tenant), planned.rows
                 start, end = end, end + len(rows)
                 positions = np.arange(rows.start, rows.stop)
+                if rows.stop == planned.keys:
+                    positions[-1] = tenant.state.length - 1
                 host["position"][start:end] = positions
                 host["token_index"][start:end] = positions + slot * sequences.stride
+                if planned.rebuilds:
+                    host["token_index"][start + len(tenant.state.prompt) : end] = sequences.always_masked
                 host["kv_row"][start:end] = sequences.kv_rows[slot][rows.start : rows.stop]
-                spans.append(Span(start, len(rows), slot, tenant.state.length))
+                spans.append(Span(start, len(rows), slot, planned.keys))
             host["kv_row"][end:] = -1
             self._kernels.plan_attention(spans, self._size, host["tiles"])
 
@@ -73,7 +77,7 @@ class HeadBatch:
         for index, (tenant, planned) in enumerate(step.passes):
             state, commit, slot = tenant.state, planned.commit, self._sequences.slot_of(tenant)
             decoding, size = state.decoding, len(planned.candidates)
-            spans.append(Span(len(offsets), size, slot, state.length))
+            spans.append(Span(len(offsets), size, slot, planned.keys))
             draws = decoding.temperature > 0 or commit.most > commit.fewest
             key = noise.pass_key(decoding.seed, planned.number) if draws else (0, 0)
             by_entropy = decoding.confidence == "entropy"

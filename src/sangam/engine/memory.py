@@ -33,7 +33,8 @@ class MemoryBudget:
         allowed = int(total * utilization * share) - _CUDA_CONTEXT - torch.cuda.memory_reserved(device)
         return cls(device, max(min(allowed, free) - _GPU_RESERVE, 0))
 
-    def require(self, size: int, what: str, remedy: str) -> None:
+    def take(self, size: int, what: str, remedy: str) -> "MemoryBudget":
+        """What is left after `size` bytes."""
         if size > self.available:
             if self.device.type == "cuda":
                 remedy += ", raise --gpu-memory-utilization, or free the GPU"
@@ -41,6 +42,7 @@ class MemoryBudget:
                 f"too little memory on {self.device}: {size / _GIB:.2f} GiB are needed for {what}, and "
                 f"{self.available / _GIB:.2f} GiB are available; {remedy}"
             )
+        return MemoryBudget(self.device, self.available - size)
 
 
 def pool_pages(
@@ -51,9 +53,9 @@ def pool_pages(
     addressable = _MAX_POOL_ROWS // (spec.layers * 2 * spec.kv_heads * settings.page_size)
     if settings.kv_cache_tokens is not None:
         pages = -(-settings.kv_cache_tokens // settings.page_size)
-        budget.require(pages * page_bytes, "the KV pool", "lower --kv-cache-tokens")
+        budget.take(pages * page_bytes, "the KV pool", "lower --kv-cache-tokens")
         return min(pages, addressable)
-    budget.require(per_request * page_bytes, f"the KV of {max_length} tokens", "lower --max-model-len")
+    budget.take(per_request * page_bytes, f"the KV of {max_length} tokens", "lower --max-model-len")
     usable = budget.available if budget.device.type == "cuda" else int(budget.available * _CPU_POOL_SHARE)
     return min(max(usable // page_bytes, per_request), settings.max_num_seqs * per_request, addressable)
 

@@ -1,5 +1,6 @@
 """Runs a step on the device: one packed forward, then the sampler. Only reading its result waits."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -59,7 +60,8 @@ class Runner:
         self._trunk.run(step, rows, may_replay=not streamed)
         if after_kv is not None and not streamed:
             after_kv(self.model.spec.layers - 1)
-        self._head.run(step, candidates)
+        if candidates:
+            self._head.run(step, candidates)
 
         committed = self._committed[:candidates]
         if not committed.is_cuda:
@@ -77,6 +79,7 @@ class Runner:
         if graphs and self.model.kernels.capturable:
             sizes = [size for size in GRAPH_SIZES if size <= self._capacity.step_rows]
             progress(f"capturing CUDA graphs of {len(sizes)} sizes")
+            gc.collect()  # freeing an old graph during a capture would spoil it
             for size in sizes:
                 for part in (self._trunk, self._head):
                     part.capture(size, min(size, self._capacity.seats), self._example(2))

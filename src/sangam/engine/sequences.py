@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sangam.core.room import Capacity
 from sangam.core.scheduler import Tenant
+from sangam.core.state import MASKED
 from sangam.engine.packing import Array, staged
 from sangam.kernels.tables import PagedKV
 
@@ -17,7 +18,8 @@ class Sequences:
             return torch.zeros(shape, dtype=torch.int32, device=pool.device)
 
         self.stride = capacity.max_length
-        self.tokens = table(capacity.seats * self.stride)
+        self.always_masked = capacity.seats * self.stride  # an index that belongs to no slot
+        self.tokens = table(self.always_masked + 1).fill_(MASKED)
         self.kv = PagedKV(pool, table(capacity.seats, capacity.pages_for(capacity.max_length)))
         self.kv_rows: dict[int, Array] = {}  # for each slot, the pool row of each position
 

@@ -16,7 +16,7 @@ from sangam.kernels.select import select_kernels
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.spec import ModelSpec
 from sangam.models.transformer import Transformer, activation_bytes
-from sangam.models.weights import Weights
+from sangam.models.weights import Weights, weight_bytes
 
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
 
@@ -41,20 +41,19 @@ def load(
     device = open_device(settings.device)
     dtype = _choose_dtype(settings.dtype, spec, device)
     budget = MemoryBudget.measure(device, settings.gpu_memory_utilization, memory_share)
-    weight_bytes = spec.parameters * dtype.itemsize
-    budget.require(weight_bytes, "the weights", "choose a smaller model or --dtype")
-    budget = replace(budget, available=budget.available - weight_bytes)
+    if fp8 := settings.quantization == "fp8":
+        _check_fp8(spec, device)
+    budget = budget.take(weight_bytes(spec, dtype, fp8), "the weights", "choose a smaller model or --dtype")
 
     capacity = Capacity(0, settings.page_size, settings.max_num_seqs, settings.token_budget, max_length)
     activations = activation_bytes(spec, capacity.step_rows, dtype)
     remedy = "lower --token-budget, --max-num-seqs or --max-model-len"
-    budget.require(activations, f"a step of {capacity.step_rows} rows", remedy)
-    budget = replace(budget, available=budget.available - activations)
+    budget = budget.take(activations, f"a step of {capacity.step_rows} rows", remedy)
     pages = pool_pages(budget, spec, dtype, settings, max_length)
     capacity = replace(capacity, pages=pages, max_length=min(max_length, pages * settings.page_size))
 
     try:
-        weights = Weights(spec, dtype, device)
+        weights = Weights(spec, dtype, device, fp8)
         # The pool is claimed first: loading takes long enough for another process to take the memory.
         shape = (spec.layers, 2, pages, spec.kv_heads, settings.page_size, spec.head_size)
         kernels = kernels or select_kernels(spec.heads, spec.kv_heads, spec.head_size, dtype, device)
@@ -66,6 +65,8 @@ def load(
             weights.randomize()
         else:
             weights.load(checkpoint.folder, progress)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # what the loading borrowed
         loaded_at = time.monotonic()
         runner = Runner(model, pool, capacity, token_limit)
         runner.warm_up(not settings.enforce_eager and device.type == "cuda", progress)
@@ -86,6 +87,14 @@ def open_device(name: str) -> torch.device:
     torch.cuda.set_device(index)
     torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default stream
     return torch.device("cuda", index)
+
+
+def _check_fp8(spec: ModelSpec, device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        name = torch.cuda.get_device_name(device)
+        raise ConfigError(f"--quantization fp8 needs an Ada or later GPU, which the {name} is not")
+    if spec.hidden_size % 16 or spec.mlp_size % 16:
+        raise ConfigError("--quantization fp8 needs a model whose widths are multiples of 16")
 
 
 def _choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:

@@ -11,9 +11,26 @@ from torch.nn import functional
 
 from sangam.core.state import MASKED
 from sangam.kernels import noise
-from sangam.kernels.tables import AttentionWork, Candidates, PagedKV, PassCounts, PassRule, Span
+from sangam.kernels.tables import AttentionWork, Candidates, Matrix, PagedKV, PassCounts, PassRule, Span
 
 LOWEST_CONFIDENCE = -1e30  # stands in for NaN, so that a pass always makes progress
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+SMALLEST_PEAK = 1e-12  # keeps the scale of a row of zeros above zero
+
+
+def store(x: Tensor, out: Matrix) -> None:
+    """Copy `x` to `out`; if that is FP8, scale each row to fill the range."""
+    if out.scales is not None:
+        x = x.to(out.values.device, torch.float32)
+        out.scales.copy_(x.abs().amax(1).clamp(min=SMALLEST_PEAK) / FP8_MAX)
+        x = x / out.scales[:, None]
+    out.values.copy_(x)
+
+
+def _widen(matrix: Matrix) -> Tensor:
+    assert matrix.scales is not None
+    return matrix.values.float() * matrix.scales[:, None]
 
 
 class Kernels:
@@ -26,15 +43,32 @@ class Kernels:
     def gather(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(source[rows])
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Matrix) -> None:
         wide = x.float()
-        torch.mul(
-            (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype), weight, out=out
-        )
+        normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+        store(normed, out)
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
-        """`gate_up` alternates gate and up columns."""
-        torch.mul(functional.silu(gate_up[:, 0::2]), gate_up[:, 1::2], out=out)
+    def quantize(self, x: Tensor, out: Matrix) -> None:
+        store(x, out)
+
+    def project(self, x: Matrix, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+        if weight.scales is not None:
+            out.copy_(functional.linear(_widen(x), _widen(weight), None if bias is None else bias.float()))
+        elif bias is None:
+            torch.mm(x.values, weight.values.T, out=out)
+        else:
+            torch.addmm(bias, x.values, weight.values.T, out=out)
+
+    def project_and_add(self, x: Matrix, weight: Matrix, out: Tensor) -> None:
+        if weight.scales is None:
+            out.addmm_(x.values, weight.values.T)
+        else:
+            out += functional.linear(_widen(x), _widen(weight))
+
+    def project_gated(self, x: Matrix, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
+        """SwiGLU. `weight` alternates gate and up rows; `scratch` has room for their product."""
+        self.project(x, weight, None, scratch)
+        torch.mul(functional.silu(scratch[:, 0::2]), scratch[:, 1::2], out=out)
 
     def rope_and_store(
         self, qkv: Tensor, positions: Tensor, kv_rows: Tensor, cos_sin: Tensor, kv: PagedKV, layer: int
@@ -116,7 +150,7 @@ class Kernels:
         for counts, rule in zip(candidates.counts.tolist(), candidates.rules.tolist(), strict=True):
             count = PassCounts(*counts)
             if count.candidates == 0:
-                break
+                continue
             rows = torch.arange(count.first, count.first + count.candidates, device=tokens.device)
             out[rows] = MASKED
             rows = rows[tokens[candidates.token_index[rows]] < 0]

@@ -23,10 +23,11 @@ def select_kernels(
     elif head_size not in (32, 64, 128):
         obstacle = f"the fused kernels do not take heads of size {head_size}"
     else:
-        from sangam.kernels.fused.backend import FusedKernels, choose_tiling
+        from sangam.kernels.fused.backend import FusedKernels
+        from sangam.kernels.fused.gpu import GPU
 
-        hopper = gpu.major == 9
-        tiling = choose_tiling(heads, kv_heads, dtype, hopper, gpu.multi_processor_count)
-        return FusedKernels(tiling, kv_heads, head_size, hopper and dtype != torch.float32, device)
+        return FusedKernels(
+            heads, kv_heads, head_size, dtype, GPU(gpu.major == 9, gpu.multi_processor_count), device
+        )
     logger.warning("Using plain PyTorch operations, which are slower: %s.", obstacle)
     return Kernels()

@@ -6,6 +6,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 
+class Matrix(NamedTuple):
+    """Activations or weights for a product. In FP8, a row stands for its values times its scale."""
+
+    values: Tensor
+    scales: Tensor | None = None  # [rows], float32
+
+    def rows(self, which: slice) -> "Matrix":
+        return Matrix(self.values[which], None if self.scales is None else self.scales[which])
+
+
 @dataclass(frozen=True)
 class PagedKV:
     pool: Tensor  # [layers, 2, pages, kv_heads, page_size, head_size]; values are always finite

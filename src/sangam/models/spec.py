@@ -36,8 +36,12 @@ class ModelSpec:
         return self.query_size + 2 * self.kv_size
 
     @property
+    def projection_parameters(self) -> int:
+        return self.layers * self.hidden_size * (self.qkv_size + self.query_size + 3 * self.mlp_size)
+
+    @property
     def parameters(self) -> int:
-        layer = self.hidden_size * (self.qkv_size + self.query_size + 3 * self.mlp_size + 2)
-        layer += self.qkv_size if self.qkv_bias else 0
+        norms = (2 * self.layers + 1) * self.hidden_size
+        biases = self.layers * self.qkv_size * self.qkv_bias
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return self.layers * layer + embeddings + self.hidden_size
+        return self.projection_parameters + norms + biases + embeddings

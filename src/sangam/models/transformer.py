@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sangam.kernels.reference import Kernels
-from sangam.kernels.tables import AttentionWork, PagedKV
+from sangam.kernels.reference import FP8, Kernels
+from sangam.kernels.tables import AttentionWork, Matrix, PagedKV
 from sangam.models.spec import ModelSpec
 from sangam.models.weights import Weights
 
@@ -30,7 +30,7 @@ def _buffer_sizes(spec: ModelSpec, rows: int) -> dict[str, int]:
     return {
         "hidden": rows * spec.hidden_size,
         "head_hidden": rows * spec.hidden_size,
-        "normed": rows * spec.hidden_size,
+        "normed": rows * max(spec.hidden_size, spec.mlp_size // 2),  # or any operand in FP8
         "qkv": rows * spec.qkv_size,
         "mixed": rows * max(spec.query_size, spec.mlp_size),
         "wide": max(rows * max(2 * spec.mlp_size, spec.query_size), min(rows, LOGIT_ROWS) * spec.vocab_size),
@@ -50,6 +50,7 @@ class Transformer:
         self._weights = weights
         like = weights.embedding
         self._buffers = {name: like.new_empty(size) for name, size in _buffer_sizes(spec, max_rows).items()}
+        self._scales = like.new_empty(max_rows, dtype=torch.float32)
         frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
         angles = torch.outer(torch.arange(max_positions).float(), frequencies)
         self._cos_sin = torch.cat((angles.cos(), angles.sin()), 1).to(
@@ -61,15 +62,10 @@ class Transformer:
     ) -> None:
         spec, kernels, count = self.spec, self.kernels, len(rows.position)
         hidden = self._view("hidden", count, spec.hidden_size)
-        normed = self._view("normed", count, spec.hidden_size)
         qkv = self._view("qkv", count, spec.qkv_size)
         kernels.embed(tokens, rows.token_index, self._weights.embedding, spec.mask_id, hidden)
         for index, layer in enumerate(self._weights.layers):
-            kernels.rms_norm(hidden, layer.attention_norm, spec.norm_eps, normed)
-            if layer.qkv_bias is None:
-                torch.mm(normed, layer.qkv.T, out=qkv)
-            else:
-                torch.addmm(layer.qkv_bias, normed, layer.qkv.T, out=qkv)
+            kernels.project(self._normed(hidden, layer.attention_norm), layer.qkv, layer.qkv_bias, qkv)
             kernels.rope_and_store(qkv, rows.position, rows.kv_row, self._cos_sin, kv, index)
             if after_kv is not None:
                 after_kv(index)
@@ -86,7 +82,7 @@ class Transformer:
         self.kernels.gather(all_queries, trunk_rows, queries)
         self._finish_layer(spec.layers - 1, hidden, queries, attention, kv)
         normed = self._view("normed", count, spec.hidden_size)
-        self.kernels.rms_norm(hidden, self._weights.final_norm, spec.norm_eps, normed)
+        self.kernels.rms_norm(hidden, self._weights.final_norm, spec.norm_eps, Matrix(normed))
         return normed
 
     def logits(self, states: Tensor) -> Tensor:
@@ -101,13 +97,30 @@ class Transformer:
         spec, kernels, layer, count = self.spec, self.kernels, self._weights.layers[index], len(hidden)
         mixed = self._view("mixed", count, spec.query_size)
         kernels.attention(queries, attention, kv, index, mixed)
-        hidden.addmm_(mixed, layer.output.T)
-        normed = self._view("normed", count, spec.hidden_size)
-        kernels.rms_norm(hidden, layer.mlp_norm, spec.norm_eps, normed)
-        gate_up = torch.mm(normed, layer.gate_up.T, out=self._view("wide", count, 2 * spec.mlp_size))
-        gated = self._view("mixed", count, spec.mlp_size)
-        kernels.swiglu(gate_up, gated)
-        hidden.addmm_(gated, layer.down.T)
+        kernels.project_and_add(self._operand(mixed), layer.output, hidden)
+        gated, scratch = (
+            self._view("mixed", count, spec.mlp_size),
+            self._view("wide", count, 2 * spec.mlp_size),
+        )
+        kernels.project_gated(self._normed(hidden, layer.mlp_norm), layer.gate_up, scratch, gated)
+        kernels.project_and_add(self._operand(gated), layer.down, hidden)
+
+    def _normed(self, hidden: Tensor, weight: Tensor) -> Matrix:
+        out = self._fp8_like(hidden) if self._weights.fp8 else Matrix(self._view("normed", *hidden.shape))
+        self.kernels.rms_norm(hidden, weight, self.spec.norm_eps, out)
+        return out
+
+    def _operand(self, x: Tensor) -> Matrix:
+        if not self._weights.fp8:
+            return Matrix(x)
+        out = self._fp8_like(x)
+        self.kernels.quantize(x, out)
+        return out
+
+    def _fp8_like(self, x: Tensor) -> Matrix:
+        return Matrix(
+            self._buffers["normed"].view(FP8).as_strided(x.shape, x.stride()), self._scales[: len(x)]
+        )
 
     def _view(self, buffer: str, rows: int, width: int) -> Tensor:
         return self._buffers[buffer].as_strided((rows, width), (width, 1))

@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sangam.core.errors import ConfigError
+from sangam.kernels.reference import FP8, store
+from sangam.kernels.tables import Matrix
 from sangam.models.checkpoint import read_json
 from sangam.models.families import FAMILIES
 from sangam.models.spec import ModelSpec
@@ -22,32 +24,44 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Tensor
+    qkv: Matrix
     qkv_bias: Tensor | None
-    output: Tensor
+    output: Matrix
     mlp_norm: Tensor
-    gate_up: Tensor  # gate and up rows alternate, so that one tile of the product holds both
-    down: Tensor
+    gate_up: Matrix  # gate and up rows alternate, so that one tile of the product holds both
+    down: Matrix
+
+
+def weight_bytes(spec: ModelSpec, dtype: torch.dtype, fp8: bool) -> int:
+    return spec.parameters * dtype.itemsize - fp8 * spec.projection_parameters * (dtype.itemsize - 1)
 
 
 class Weights:
-    """Allocated once in their final layout, so that loading needs no second copy."""
+    """Allocated once in their final layout, so that loading needs no second copy.
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
-        def new(*shape: int) -> Tensor:
+    With `fp8`, the layers' projections are quantized as they arrive; the rest stays in `dtype`.
+    """
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, fp8: bool = False) -> None:
+        def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=device)
 
-        self.spec = spec
+        def projection(rows: int, columns: int) -> Matrix:
+            if fp8:
+                return Matrix(new(rows, columns, dtype=FP8), new(rows, dtype=torch.float32))
+            return Matrix(new(rows, columns))
+
+        self.spec, self.fp8 = spec, fp8
         self.embedding = new(spec.vocab_size, spec.hidden_size)
         self.layers = [
             Layer(
                 attention_norm=new(spec.hidden_size),
-                qkv=new(spec.qkv_size, spec.hidden_size),
+                qkv=projection(spec.qkv_size, spec.hidden_size),
                 qkv_bias=new(spec.qkv_size) if spec.qkv_bias else None,
-                output=new(spec.hidden_size, spec.query_size),
+                output=projection(spec.hidden_size, spec.query_size),
                 mlp_norm=new(spec.hidden_size),
-                gate_up=new(2 * spec.mlp_size, spec.hidden_size),
-                down=new(spec.hidden_size, spec.mlp_size),
+                gate_up=projection(2 * spec.mlp_size, spec.hidden_size),
+                down=projection(spec.hidden_size, spec.mlp_size),
             )
             for _ in range(spec.layers)
         ]
@@ -55,56 +69,65 @@ class Weights:
         self.head = self.embedding if spec.tied_embeddings else new(spec.vocab_size, spec.hidden_size)
 
     def by_checkpoint_name(self) -> dict[str, Tensor]:
+        return {name: target.values for name, target in self._targets().items()}
+
+    def _targets(self) -> dict[str, Matrix]:
         """Where each tensor of a published checkpoint goes."""
         spec, names = self.spec, FAMILIES[self.spec.architecture].tensors
-        views = {
-            f"{names['embedding']}.weight": self.embedding,
-            f"{names['final_norm']}.weight": self.final_norm,
+        outer = {"embedding": self.embedding, "final_norm": self.final_norm}
+        outer |= {} if spec.tied_embeddings else {"head": self.head}
+        targets = {f"{names[part]}.weight": Matrix(tensor) for part, tensor in outer.items()}
+        qkv_rows = {
+            "query": slice(spec.query_size),
+            "key": slice(spec.query_size, -spec.kv_size),
+            "value": slice(-spec.kv_size, None),
         }
-        if not spec.tied_embeddings:
-            views[f"{names['head']}.weight"] = self.head
-        projections, sizes = ("query", "key", "value"), [spec.query_size, spec.kv_size, spec.kv_size]
         for index, layer in enumerate(self.layers):
-            matrices = {
-                "attention_norm": layer.attention_norm,
-                **dict(zip(projections, torch.split(layer.qkv, sizes), strict=True)),
+            parts = {
+                "attention_norm": Matrix(layer.attention_norm),
+                **{part: layer.qkv.rows(rows) for part, rows in qkv_rows.items()},
                 "output": layer.output,
-                "mlp_norm": layer.mlp_norm,
-                "gate": layer.gate_up[0::2],
-                "up": layer.gate_up[1::2],
+                "mlp_norm": Matrix(layer.mlp_norm),
+                "gate": layer.gate_up.rows(slice(0, None, 2)),
+                "up": layer.gate_up.rows(slice(1, None, 2)),
                 "down": layer.down,
             }
-            views |= {f"{names[part].format(index)}.weight": view for part, view in matrices.items()}
-            if layer.qkv_bias is not None:
-                biases = zip(projections, torch.split(layer.qkv_bias, sizes), strict=True)
-                views |= {f"{names[part].format(index)}.bias": view for part, view in biases}
-        return views
+            targets |= {f"{names[part].format(index)}.weight": target for part, target in parts.items()}
+            if (bias := layer.qkv_bias) is not None:
+                targets |= {
+                    f"{names[part].format(index)}.bias": Matrix(bias[rows]) for part, rows in qkv_rows.items()
+                }
+        return targets
 
     def randomize(self) -> None:
         """Random weights of a usual size, the same on every worker."""
         generator = torch.Generator(self.embedding.device).manual_seed(0)
-        for name, view in self.by_checkpoint_name().items():
-            if view.ndim == 1 and name.endswith(".weight"):
-                view.fill_(1)
+        for name, target in self._targets().items():
+            if target.scales is not None:
+                store(
+                    self.embedding.new_empty(target.values.shape).normal_(0, 0.02, generator=generator),
+                    target,
+                )
+            elif target.values.ndim == 1 and name.endswith(".weight"):
+                target.values.fill_(1)
             else:
-                view.normal_(0, 0.02, generator=generator)
+                target.values.normal_(0, 0.02, generator=generator)
 
     def fingerprint(self) -> str:
         """Tells checkpoints of one shape apart, from a sample of every tensor."""
         views = self.by_checkpoint_name().values()
-        sample = torch.cat([view[0, :64] if view.ndim == 2 else view[:64] for view in views])
-        content = repr(self.spec).encode() + sample.float().cpu().numpy().tobytes()
-        return hashlib.sha256(content).hexdigest()[:16]
+        sample = torch.cat([(view[0] if view.ndim == 2 else view)[:64].float() for view in views])
+        return hashlib.sha256(repr(self.spec).encode() + sample.cpu().numpy().tobytes()).hexdigest()[:16]
 
     def load(self, folder: Path, progress: Callable[[str], None]) -> None:
-        views = self.by_checkpoint_name()
+        targets = self._targets()
         shards = self.check(folder)
         for number, (shard, names) in enumerate(shards.items(), 1):
             progress(f"loading weights, shard {number} of {len(shards)}")
             # The file is mapped, so closing it gives its memory back before the next is read.
             with safe_open(shard, framework="pt") as tensors:
                 for name in names:
-                    views[name].copy_(tensors.get_tensor(name))
+                    store(tensors.get_tensor(name), targets[name])
 
     def check(self, folder: Path) -> Mapping[Path, list[str]]:
         """Compare every shard's header with the model, and return the tensors to read from each."""

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from sangam.kernels.fused.launching import await_inputs
+
 
 @triton.jit
 def _load_keys(
@@ -54,6 +56,7 @@ def attend(
     KEYS: tl.constexpr,
     TMA: tl.constexpr,
     SPLITS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`pool` is [rows, HEAD]; this layer's keys and values begin at `key_rows` and `value_rows`.
 
@@ -62,7 +65,9 @@ def attend(
     """
     kv_head = tl.program_id(1)
     dims = tl.arange(0, HEAD)
-    for item in range(tl.program_id(0), tl.load(tiles), tl.num_programs(0)):
+    items = tl.load(tiles)
+    await_inputs(EARLY)
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
         tile = tiles + (item + 1) * 8
         packed = tl.load(tile + 1) + tl.arange(0, ROWS)
         real = (packed < tl.load(tile + 2))[:, None]
@@ -79,7 +84,7 @@ def attend(
             key = _load_keys(
                 pool, key_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
             )
-            scores = tl.dot(query, key.T, input_precision="ieee")
+            scores = tl.dot(query, key.to(query.dtype).T, input_precision="ieee")
             if first + KEYS > end_key:
                 scores = tl.where((first + tl.arange(0, KEYS) < end_key)[None, :], scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
@@ -89,7 +94,9 @@ def attend(
             value = _load_keys(
                 pool, value_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
             )
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+            mixed = tl.dot(
+                weights.to(query.dtype), value.to(query.dtype), mixed * decay[:, None], input_precision="ieee"
+            )
             peak = new_peak
         mixed = mixed * (1 / total)[:, None]
 
@@ -114,23 +121,31 @@ def merge(
     ROWS: tl.constexpr,
     MAX_PARTS: tl.constexpr,
     SLICE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Join the parts of split tiles. The grid is (any, KV_HEADS, ROWS // SLICE)."""
     kv_head = tl.program_id(1)
     in_tile = tl.program_id(2) * SLICE + tl.arange(0, SLICE)
     dims = tl.arange(0, HEAD)
-    parts = tl.arange(0, MAX_PARTS)[:, None]
-    for item in range(tl.program_id(0), tl.load(merges), tl.num_programs(0)):
+    items = tl.load(merges)
+    await_inputs(EARLY)
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
         record = merges + (item + 1) * 8
         packed = tl.load(record + 1) + in_tile
-        real = packed < tl.load(record + 2)
-        exists = parts < tl.load(record + 7)
-        part_rows = ((tl.load(record + 6) + parts) * KV_HEADS + kv_head) * ROWS + in_tile[None, :]
-        log_weights = tl.load(part_weights + part_rows, exists, -float("inf"))
-        wanted = (exists & real[None, :])[:, :, None]
-        outputs = tl.load(part_outputs + part_rows[:, :, None] * HEAD + dims[None, None, :], wanted, 0.0)
-        weights = tl.exp2(log_weights - tl.max(log_weights, 0)[None, :])
-        mixed = tl.sum(outputs * weights[:, :, None], 0) / tl.sum(weights, 0)[:, None]
+        real = (packed < tl.load(record + 2))[:, None]
+        first_part, parts = tl.load(record + 6), tl.load(record + 7)
+        # Everything is [SLICE, HEAD] and unrolled, so that all loads go out at once and no threads exchange.
+        peak = tl.full([SLICE, HEAD], -1e30, tl.float32)
+        total = tl.zeros([SLICE, HEAD], tl.float32)
+        mixed = tl.zeros([SLICE, HEAD], tl.float32)
+        for part in tl.static_range(MAX_PARTS):
+            part_rows = (((first_part + part) * KV_HEADS + kv_head) * ROWS + in_tile)[:, None]
+            wanted = tl.where(part < parts, real, False)
+            log_weight = tl.load(part_weights + part_rows, wanted, -1e30)
+            output = tl.load(part_outputs + part_rows * HEAD + dims[None, :], wanted, 0.0)
+            new_peak = tl.maximum(peak, log_weight)
+            decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_weight - new_peak)
+            total, mixed, peak = total * decay + weight, mixed * decay + output * weight, new_peak
         row = (tl.load(record) + packed // GROUP).to(tl.int64)
         starts = (row * (KV_HEADS * GROUP) + kv_head * GROUP + packed % GROUP) * HEAD
-        tl.store(out + starts[:, None] + dims[None, :], mixed, real[:, None])
+        tl.store(out + starts[:, None] + dims[None, :], mixed / total, real)

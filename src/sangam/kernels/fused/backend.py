@@ -1,35 +1,22 @@
-"""Launches the Triton kernels, with tile shapes that suit the GPU."""
+"""The operations of `kernels.reference`, through the Triton kernels."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sangam.kernels.fused import attention, rowwise, sampling
-from sangam.kernels.fused.tiling import MAX_PARTS, TileShape, Tiling
+from sangam.kernels.fused import projection, rowwise, sampling
+from sangam.kernels.fused.attending import Attention, choose_tiling
+from sangam.kernels.fused.gpu import GPU
 from sangam.kernels.reference import Kernels
-from sangam.kernels.tables import AttentionWork, Candidates, PagedKV, Span
+from sangam.kernels.tables import AttentionWork, Candidates, Matrix, PagedKV, Span
 
 _VOCAB_CHUNK = 4096
-_MERGE_SLICE = 4
 _COPY_BLOCK = 8192
-
-
-def choose_tiling(heads: int, kv_heads: int, dtype: torch.dtype, hopper: bool, processors: int) -> Tiling:
-    group = heads // kv_heads
-    if dtype == torch.float32:
-        wide, narrow = TileShape(32, 32, 4, 1), TileShape(16, 32, 4, 1)
-    elif hopper:
-        wide, narrow = TileShape(128, 128, 8, 3), TileShape(64, 64, 4, 3)
-    else:  # within the 99 KiB of shared memory that consumer cards have
-        wide, narrow = TileShape(128, 32, 4, 3), TileShape(32 if group == 1 else 64, 64, 4, 2)
-    return Tiling(group, wide, narrow, parts=max(2 * processors // kv_heads, 2))
 
 
 def copy_pages_at(
@@ -46,13 +33,13 @@ class FusedKernels(Kernels):
     capturable = True
 
     def __init__(
-        self, tiling: Tiling, kv_heads: int, head_size: int, tma: bool, device: torch.device
+        self, heads: int, kv_heads: int, head_size: int, dtype: torch.dtype, gpu: GPU, device: torch.device
     ) -> None:
-        self._tiling = tiling
-        self._tma = tma
-        part_rows = tiling.parts * kv_heads * tiling.narrow.rows
-        self._part_outputs = torch.empty(part_rows, head_size, dtype=torch.float32, device=device)
-        self._part_weights = torch.empty(part_rows, dtype=torch.float32, device=device)
+        self._gpu = gpu
+        self._early = gpu.native_hopper
+        self._attention = Attention(
+            choose_tiling(heads, kv_heads, dtype, gpu), kv_heads, head_size, gpu, device
+        )
 
     def embed(self, tokens: Tensor, index: Tensor, embedding: Tensor, mask_id: int, out: Tensor) -> None:
         rows, width = out.shape
@@ -62,13 +49,36 @@ class FusedKernels(Kernels):
         count, width = out.shape
         rowwise.gather[count,](source, source.stride(0), rows, out, width, triton.next_power_of_2(width))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float, out: Matrix) -> None:
         rows, width = x.shape
-        rowwise.rms_norm[rows,](x, weight, out, eps, width, triton.next_power_of_2(width), num_warps=8)
+        block = triton.next_power_of_2(width)
+        rowwise.scale_rows[rows,](
+            x, weight, out.values, out.scales, eps, width, block, self._early,
+            num_warps=16 if block > 8192 else 8, launch_pdl=self._early,
+        )  # fmt: skip
 
-    def swiglu(self, gate_up: Tensor, out: Tensor) -> None:
+    def quantize(self, x: Tensor, out: Matrix) -> None:
+        self.rms_norm(x, None, 0.0, out)
+
+    def project(self, x: Matrix, weight: Matrix, bias: Tensor | None, out: Tensor) -> None:
+        if weight.scales is None:
+            super().project(x, weight, bias, out)
+        else:
+            projection.project(x, weight, bias, out, "store", self._gpu)
+
+    def project_and_add(self, x: Matrix, weight: Matrix, out: Tensor) -> None:
+        if weight.scales is None:
+            super().project_and_add(x, weight, out)
+        else:
+            projection.project(x, weight, None, out, "add", self._gpu)
+
+    def project_gated(self, x: Matrix, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         rows, width = out.shape
-        rowwise.swiglu[rows, triton.cdiv(width, 1024)](gate_up, out, width, 1024)
+        if weight.scales is not None or (self._gpu.hopper and out.itemsize == 2 and width % 8 == 0):
+            projection.project(x, weight, None, out, "gated", self._gpu)
+        else:
+            super().project(x, weight, None, scratch)
+            rowwise.swiglu[rows, triton.cdiv(width, 1024)](scratch, out, width, 1024)
 
     def rope_and_store(
         self, qkv: Tensor, positions: Tensor, kv_rows: Tensor, cos_sin: Tensor, kv: PagedKV, layer: int
@@ -78,57 +88,20 @@ class FusedKernels(Kernels):
         keys, values = kv.pool[layer]
         rowwise.rope_and_store[len(qkv), triton.cdiv(all_heads, 16)](
             qkv, positions, kv_rows, cos_sin, keys, values,
-            all_heads - 2 * kv_heads, kv_heads, head_size, page_size, 16,
+            all_heads - 2 * kv_heads, kv_heads, head_size, page_size, 16, self._early, launch_pdl=self._early,
         )  # fmt: skip
 
     def copy_pages(self, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:
         copy_pages_at(source.data_ptr(), source.shape[2], source_pages, target, target_pages)
 
     def attention_table_size(self, rows: int, spans: int) -> int:
-        return self._tiling.table_size(rows, spans)
+        return self._attention.tiling.table_size(rows, spans)
 
     def plan_attention(self, spans: Sequence[Span], rows: int, table: npt.NDArray[np.int32]) -> None:
-        self._tiling.plan(spans, rows, table)
+        self._attention.tiling.plan(spans, rows, table)
 
     def attention(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
-        tiling, rows = self._tiling, len(queries)
-        kv_heads, _, head_size = kv.pool.shape[3:]
-        merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
-        if tiling.most_wide(rows):
-            programs = rows * tiling.group // tiling.wide.rows + 4
-            self._attend(queries, wide, programs, tiling.wide, kv, layer, out, splits=False)
-        programs = max(tiling.parts, min(rows * tiling.group // 32, 8 * tiling.parts))
-        self._attend(queries, narrow, programs, tiling.narrow, kv, layer, out, splits=True)
-        programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
-        attention.merge[programs, kv_heads, tiling.narrow.rows // _MERGE_SLICE](
-            out, merges, self._part_outputs, self._part_weights,
-            kv_heads, tiling.group, head_size, tiling.narrow.rows, MAX_PARTS, _MERGE_SLICE,
-        )  # fmt: skip
-
-    def _attend(
-        self,
-        queries: Tensor,
-        tiles: Tensor,
-        programs: int,
-        shape: TileShape,
-        kv: PagedKV,
-        layer: int,
-        out: Tensor,
-        splits: bool,
-    ) -> None:
-        _, _, pages, kv_heads, page_size, head_size = kv.pool.shape
-        tma = self._tma and page_size >= shape.keys
-        pool: Any = kv.pool.view(-1, head_size)
-        if tma:
-            pool = TensorDescriptor.from_tensor(pool, [shape.keys, head_size])
-        layer_rows = pages * kv_heads * page_size
-        attention.attend[programs, kv_heads](
-            queries, queries.stride(0), out, pool, 2 * layer * layer_rows, (2 * layer + 1) * layer_rows,
-            kv.page_table, tiles, self._part_outputs, self._part_weights,
-            math.log2(math.e) / math.sqrt(head_size), kv.page_table.shape[1],
-            kv_heads, self._tiling.group, head_size, page_size, shape.rows, shape.keys, tma, splits,
-            num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True,
-        )  # fmt: skip
+        self._attention.run(queries, work.tiles, kv, layer, out)
 
     def choose(
         self,

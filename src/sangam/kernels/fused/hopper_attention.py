@@ -1,10 +1,11 @@
-"""Attention for wide tiles on Hopper, in Gluon, where the overlap of copies, products and softmax is ours to set.
+"""Attention for wide tiles on Hopper, in Gluon, which lets us overlap copies, products and softmax.
 
 Each program has one warp that copies KV and two warpgroups that take 64 query rows each. A warpgroup
 issues the next block's scores together with the last block's weighted sum, and does its softmax while
 they run. Programs stay resident and take tiles in turn, so the copies run ahead across tiles.
 """
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -15,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # These were renamed after Triton 3.6.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -23,6 +25,11 @@ _load_tile_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_
 
 _GROUP_ROWS = gl.constexpr(64)
 _TILE_ROWS = gl.constexpr(128)
+_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+
+
+def describe_pool(rows: Tensor, keys: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(rows, [keys, rows.shape[1]], _LAYOUT)
 
 
 @gluon.jit

@@ -3,6 +3,12 @@
 import triton
 import triton.language as tl
 
+from sangam.kernels.fused.launching import await_inputs
+from sangam.kernels.reference import FP8_MAX, SMALLEST_PEAK
+
+_FP8_MAX = tl.constexpr(FP8_MAX)
+_SMALLEST_PEAK = tl.constexpr(SMALLEST_PEAK)
+
 
 @triton.jit
 def embed(
@@ -38,16 +44,31 @@ def gather(
 
 
 @triton.jit
-def rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def scale_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    """RMSNorm if there is a `weight`, and then FP8 if there are `out_scales`."""
     start = tl.program_id(0).to(tl.int64) * WIDTH
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
+    if weight is not None:
+        gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    await_inputs(EARLY)
     values = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
-    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    scale = 1 / tl.sqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + start + columns, values * scale * gain, inside)
+    if weight is not None:
+        values = values * (1 / tl.sqrt(tl.sum(values * values) / WIDTH + eps)) * gain
+    if out_scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(values)), _SMALLEST_PEAK) / _FP8_MAX
+        tl.store(out_scales + tl.program_id(0), scale)
+        values = values * (1 / scale)
+    tl.store(out + start + columns, values, inside)
 
 
 @triton.jit
@@ -74,6 +95,7 @@ def rope_and_store(
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """One program takes BLOCK_HEADS of a row's query, key and value heads, numbered in that order."""
     HALF: tl.constexpr = HEAD // 2
@@ -82,12 +104,13 @@ def rope_and_store(
     dims = tl.arange(0, HALF)[None, :]
     exists = head < HEADS + 2 * KV_HEADS
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD + dims
-    low = tl.load(source, exists, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, exists, 0.0).to(tl.float32)
     kv_row = tl.load(kv_rows + row).to(tl.int64)
     angles = cos_sin + tl.load(positions + row) * HEAD + dims
     cos = tl.load(angles).to(tl.float32)
     sin = tl.load(angles + HALF).to(tl.float32)
+    await_inputs(EARLY)
+    low = tl.load(source, exists, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, exists, 0.0).to(tl.float32)
 
     rotated_low = low * cos - high * sin
     rotated_high = high * cos + low * sin

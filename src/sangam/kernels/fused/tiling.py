@@ -18,7 +18,7 @@ from sangam.kernels.tables import Span
 #   merge: first row, first packed row, end of packed rows, 0, 0, 0, first part, parts
 RECORD = 8
 MAX_NARROW_ROWS = 64
-MAX_PARTS = 16
+MAX_PARTS = 8
 
 
 @dataclass(frozen=True)
