@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from sangam.core.layout import Role
+from sangam.core.messages import Keep
 from sangam.core.room import Need, Room
 
 Routing = Literal["least-loaded", "round-robin", "random"]
@@ -26,6 +27,7 @@ class Worker:
     requests: set[int] = field(default_factory=set)
     draining: bool = False
     quarantined: int | None = None  # a suspect request that has this worker to itself
+    keep: Keep | None = None  # what it was last told
     last_chosen: int = 0
 
     def has_room(self, need: Need) -> bool:

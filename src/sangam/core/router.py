@@ -19,7 +19,7 @@ from sangam.core.messages import (
     Stop,
 )
 from sangam.core.placement import Placement, Worker
-from sangam.core.policies import policy_of
+from sangam.core.policies import keys_in_block, policy_of, rows_of_pass
 from sangam.core.room import Capacity, Need, Room
 from sangam.core.state import RequestState
 
@@ -37,7 +37,8 @@ class Job:
     worker: Worker | None = None
     outstanding: int = 0  # its part of its worker's o_w
     waiting: bool = False  # for a worker, or for room on one
-    faults: int = 0
+    deaths: int = 0  # of workers that it was assigned to during this block
+    faults: int = 0  # those of them on which it was not just waiting for room
     transfer_failed: bool = False
     # While its KV is on the way from `worker` to `receiver`:
     hand_off: bool = False
@@ -105,6 +106,7 @@ class Router:
         worker = self.workers.pop(id)
         jobs = [self.jobs[request] for request in worker.requests]
         for job in jobs:
+            job.deaths += 1
             job.faults += not job.waiting
         given_up = [job.id for job in jobs if job.faults >= MAX_FAULTS]
         for request in given_up:
@@ -123,17 +125,20 @@ class Router:
 
     def _say_what_to_keep(self, worker: Worker) -> None:
         if worker.draining or worker.quarantined is not None:
-            self._send(worker.id, Keep("none"))
+            keep = Keep("none")
         else:
             # With one worker there is nothing to decide, and a trip here would cost each block a step.
-            self._send(worker.id, Keep("all" if len(self._placement.serving) == 1 else "resident"))
+            keep = Keep("all" if len(self._placement.serving) == 1 else "resident")
+        if keep != worker.keep:
+            worker.keep = keep
+            self._send(worker.id, keep)
 
     def _passed(self, job: Job, report: Passed) -> None:
         state = job.state
         block_ended = state.commit(report.offsets, report.tokens)
         self._set_waiting(job, False)
         if block_ended:
-            job.faults = 0
+            job.deaths = job.faults = 0
 
         was_outstanding = job.outstanding
         if report.left or (block_ended and job.hand_off):
@@ -148,7 +153,7 @@ class Router:
             self._advance_hand_off(job)
         else:
             prefill_is_next = block_ended or not policy_of(state).decodes
-            self._set_outstanding(job, job.need.tokens if prefill_is_next else 0)
+            self._set_outstanding(job, _prefill_rows(state) if prefill_is_next else 0)
         if block_ended or job.outstanding < was_outstanding:
             self._dispatch()
 
@@ -199,10 +204,15 @@ class Router:
         if suspect:
             worker = placement.for_suspect()
         elif job.transfer_failed and placement.disaggregated:
-            worker = placement.for_whole_turn(job.need, placement.decode_side)
+            pool = [] if self._pending_decodes else placement.decode_side
+            worker = placement.for_whole_turn(job.need, pool)
         else:
             worker = placement.for_prefill(job.need, bool(self._pending_decodes))
         if worker is None:
+            return False
+        waits = not worker.has_room(job.need)
+        if waits and job.deaths >= FAULTS_BEFORE_QUARANTINE:
+            # We would not hear that it had got in, so it could go on killing workers without blame.
             return False
         job.worker = worker
         job.hand_off = (
@@ -211,8 +221,8 @@ class Router:
             and policy_of(job.state).decodes
             and not suspect
         )
-        self._set_waiting(job, not worker.has_room(job.need))
-        self._set_outstanding(job, job.need.tokens)
+        self._set_waiting(job, waits)
+        self._set_outstanding(job, _prefill_rows(job.state) + _rebuilt_rows(job.state))
         self._occupy(job, worker)
         if suspect:
             worker.quarantined = job.id
@@ -272,3 +282,12 @@ class Router:
     def _set_waiting(self, job: Job, waiting: bool) -> None:
         self.waiting += waiting - job.waiting
         job.waiting = waiting
+
+
+def _prefill_rows(state: RequestState) -> int:
+    return len(rows_of_pass(state, state.passes).positions)
+
+
+def _rebuilt_rows(state: RequestState) -> int:
+    """What a worker that lacks the request's kept KV must run first."""
+    return keys_in_block(state, 0) if state.decoding.reuse_prompt and state.passes else 0
