@@ -1,0 +1,156 @@
+"""The real Router and fake workers, joined by ordered queues. The caller chooses what happens next."""
+
+import itertools
+from functools import partial
+
+from core.fake_model import undisturbed
+from core.fake_worker import POISON, FakeWorker, PoisonedError, room_left, whole_room
+
+from sangam.core.messages import Fetched
+from sangam.core.room import Room
+from sangam.core.router import Router
+from sangam.core.state import RequestState
+
+
+class FakeCluster:
+    def __init__(self, placement, planner, shortest_first=False):
+        self.router = Router(placement, self._send)
+        self.workers = {}  # the dead too, since their last reports may still arrive
+        self.states, self.expected, self.endings = {}, {}, {}
+        self.poisonings = self.other_deaths = self.commands = 0
+        self._planner, self._shortest_first = planner, shortest_first
+        self._worker_ids = itertools.count()
+
+    def join(self, role, capacity, host="a", overlap=True):
+        id = next(self._worker_ids)
+        self.workers[id] = FakeWorker(capacity, self._planner, self._shortest_first, overlap)
+        self.router.add_worker(id, role, host, capacity)
+
+    def submit(self, prompt, decoding):
+        request = len(self.states)
+        self.states[request] = RequestState.begin(prompt, decoding)
+        self.expected[request] = undisturbed(prompt, decoding, self._planner)
+        self.router.submit(request, self.states[request])
+        return request
+
+    def cancel(self, request):
+        self.router.cancel(request)
+        self._end(request, "cancelled")
+
+    def kill(self, id):
+        self.workers[id].alive = False
+        self.other_deaths += 1
+
+    def fail_transfer(self, id, key):
+        self.workers[id].end_fetch(key, None)
+
+    def time_out_transfer(self, job):
+        self.router.report(job.receiver.id, Fetched(job.id, job.attempt, succeeded=False))
+
+    def events(self):
+        """All that could happen next without a new fault or request."""
+        events = []
+        for id, worker in self.workers.items():
+            if worker.outbox:
+                events.append(partial(self._deliver_report, id))
+            if not worker.alive:
+                if id in self.router.workers:
+                    events.append(partial(self._notice_death, id))
+                continue
+            if worker.inbox:
+                events.append(partial(self._deliver_command, worker))
+            if not worker.idle:
+                events.append(partial(self._step, worker))
+            for key, (sender, _) in worker.fetches.items():
+                if key in self.workers[sender].offers or not self.workers[sender].alive:
+                    events.append(partial(self._transfer, worker, key))
+        return events
+
+    def run(self, random, count):
+        """Returns False once nothing more can happen."""
+        for _ in range(count):
+            if not (events := self.events()):
+                return False
+            random.choice(events)()
+            self.check()
+        return True
+
+    def check(self):
+        router = self.router
+        assert router.jobs.keys() == self.states.keys() - self.endings.keys()
+        assert router.waiting == sum(job.waiting for job in router.jobs.values())
+        for view in router.workers.values():
+            self.workers[view.id].check_pages()
+            jobs = [job for job in router.jobs.values() if view in (job.worker, job.receiver)]
+            assert view.requests == {job.id for job in jobs}
+            assert view.outstanding == sum(job.outstanding for job in jobs if job.worker is view)
+            assert view.quarantined is None or view.requests == {view.quarantined}
+            room = Room(view.room.capacity)
+            for job in jobs:
+                room.take(job.need)
+            assert room_left(view.room) == room_left(room)
+        commands = self.commands
+        router._dispatch()
+        assert self.commands == commands, "a request waited although a worker could take it"
+
+    def check_at_rest(self):
+        assert self.endings.keys() == self.states.keys()
+        assert not (self.router.jobs or self.router.waiting or self.router.transfers)
+        for view in self.router.workers.values():
+            assert not view.draining, "a drained worker was never stopped"
+            assert (view.outstanding, view.held, view.quarantined) == (0, 0, None)
+            assert room_left(view.room) == whole_room(view.room.capacity)
+            self.workers[view.id].check_empty()
+
+    def _send(self, id, command):
+        assert id in self.router.workers
+        self.commands += 1
+        self.workers[id].inbox.append(command)
+
+    def _end(self, request, how):
+        assert request not in self.endings
+        self.endings[request] = how
+
+    def _deliver_command(self, worker):
+        worker.loop.commands.put(worker.inbox.popleft())
+        worker.idle = False
+
+    def _deliver_report(self, id):
+        report = self.workers[id].outbox.popleft()
+        self.router.report(id, report)
+        state, expected = self.states[report.request], self.expected[report.request]
+        assert state.canvas[: state.settled] == expected.canvas[: state.settled]
+        if state.finish_reason is not None and report.request not in self.endings:
+            assert state == expected
+            self._end(report.request, "finished")
+
+    def _step(self, worker):
+        try:
+            worker.idle = not worker.loop.step()
+        except PoisonedError:
+            self._poisoned(worker)
+        if worker.loop._stopped and worker.alive:
+            assert not worker.scheduler._tenants, "stopped with work in hand"
+            worker.alive = False
+
+    def _transfer(self, receiver, key):
+        sender, entries = self.workers[receiver.fetches[key][0]], None
+        if sender.alive:
+            step, pages = sender.offers[key]
+            try:
+                sender.run_device(step)
+                entries = [sender.kv[row] for row in sender.kv_rows(pages)]
+            except PoisonedError:
+                self._poisoned(sender)
+        receiver.end_fetch(key, entries)
+
+    def _poisoned(self, worker):
+        worker.alive = False
+        self.poisonings += 1
+
+    def _notice_death(self, id):
+        held = set(self.router.workers[id].requests)
+        for request in self.router.lose_worker(id):
+            assert held == {request}, "given up for a death that may have been another's fault"
+            assert self.states[request].prompt[0] == POISON or self.other_deaths
+            self._end(request, "given up")

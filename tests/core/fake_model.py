@@ -1,0 +1,43 @@
+"""A model made of hashes: each token depends on every id and every KV entry that its pass could see."""
+
+import math
+
+from sangam.core.state import MASKED, RequestState, pinned
+
+VOCABULARY = 23
+
+
+def run_pass(planned, prompt_length, tokens, kv, kv_rows):
+    """Update `tokens` and `kv` as a device would, and return a token or -1 for each candidate."""
+    ids = tokens[:prompt_length] + [MASKED] * len(tokens) if planned.rebuilds else tokens
+    seen = tuple(
+        max(ids[position], MASKED) if position in planned.rows else kv[kv_rows[position]]
+        for position in range(planned.keys)
+    )
+    context = hash((seen, planned.number))
+    for position in planned.rows:
+        kv[kv_rows[position]] = hash((context, position))
+
+    commit = planned.commit
+    by_confidence = commit.threshold < math.inf or commit.factor > 0
+    count = commit.fewest + (context % 3 if by_confidence else 0)
+    masked = [offset for offset in planned.candidates if tokens[prompt_length + offset] < 0]
+    chosen = sorted(masked, key=lambda offset: hash((offset, context)))[:count]
+    for offset in chosen:
+        token = hash((context, offset, 1)) % VOCABULARY
+        # A real sampler obeys the pin, which would hide a wrong replay.
+        assert tokens[prompt_length + offset] in (MASKED, pinned(token))
+        tokens[prompt_length + offset] = token
+    return [tokens[prompt_length + offset] if offset in chosen else -1 for offset in planned.candidates]
+
+
+def undisturbed(prompt, decoding, planner):
+    """The final state of a request that runs alone, with no scheduler and no pages."""
+    state = RequestState.begin(prompt, decoding)
+    tokens, kv = prompt + state.canvas, {}
+    while state.finish_reason is None:
+        planned = planner.next_pass(state)
+        result = run_pass(planned, len(prompt), tokens, kv, range(state.length))
+        offsets = [offset for offset, token in zip(planned.candidates, result, strict=True) if token >= 0]
+        state.commit(offsets, [token for token in result if token >= 0])
+    return state

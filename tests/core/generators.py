@@ -1,0 +1,41 @@
+"""Hypothesis strategies for small requests and small workers."""
+
+from core.fake_model import VOCABULARY
+from hypothesis import strategies as st
+
+from sangam.core.decoding import Decoding
+from sangam.core.policies import POLICIES
+from sangam.core.room import Capacity
+
+MAX_LENGTH = 24
+
+prompts = st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=8)
+
+
+@st.composite
+def decodings(draw):
+    block_length = draw(st.sampled_from([4, 8, 2, 1]))
+    gen_length = block_length * draw(st.integers(1, min(4, 16 // block_length)))
+    return Decoding(
+        gen_length=gen_length,
+        max_tokens=gen_length - draw(st.integers(0, gen_length - 1)),
+        block_length=block_length,
+        cache=draw(st.sampled_from(list(POLICIES))),
+        suffix_window=draw(st.none() | st.integers(0, 6)),
+        reuse_prompt=draw(st.booleans()),
+        steps=draw(st.none() | st.integers(1, 20)),
+        schedule=draw(st.sampled_from(["even", "time"])),
+        stop_ids=draw(st.sampled_from([(), (0,)])),
+    )
+
+
+@st.composite
+def capacities(draw):
+    """Every request fits the empty pool, but few fit together."""
+    return Capacity(
+        pages=MAX_LENGTH // 4 + draw(st.sampled_from([0, 3, 8, 30])),
+        page_size=4,
+        seats=draw(st.sampled_from([4, 2, 1])),
+        token_budget=draw(st.sampled_from([16, 1, 5, 64])),
+        max_length=MAX_LENGTH,
+    )

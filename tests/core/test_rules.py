@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sangam.core.decoding import Decoding
+from sangam.core.rules import Commit, commit_rule
+
+
+def counts_of(decoding, block):
+    counts = []
+    while (masks := decoding.block_length - sum(counts)) > 0:
+        counts.append(commit_rule(decoding, block, len(counts), masks).fewest)
+    return counts
+
+
+def test_steps_outrank_factor_which_outranks_threshold():
+    assert commit_rule(Decoding(32, 32, threshold=0.5), 0, 0, 32) == Commit(threshold=0.5)
+    assert commit_rule(Decoding(32, 32, threshold=0.5, factor=2.0), 0, 0, 32) == Commit(factor=2.0)
+    assert commit_rule(Decoding(32, 32, factor=2.0, steps=8), 0, 0, 32) == Commit(4, 4)
+
+
+def test_remainders_go_to_the_first_blocks_and_the_first_passes():
+    decoding = Decoding(16, 16, block_length=8, steps=5)
+    assert [counts_of(decoding, block) for block in (0, 1)] == [[3, 3, 2], [4, 4]]
+
+
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 300), st.sampled_from(["even", "time"]))
+def test_a_schedule_commits_each_position_once_within_its_steps(block_length, blocks, steps, schedule):
+    length = block_length * blocks
+    decoding = Decoding(length, length, block_length, steps=steps, schedule=schedule)
+    counts = [counts_of(decoding, block) for block in range(blocks)]
+    assert [sum(block) for block in counts] == [block_length] * blocks
+    passes = sum(len(block) for block in counts)
+    assert passes == max(blocks, min(steps, length) if schedule == "even" else steps)

@@ -1,0 +1,53 @@
+import pytest
+
+from sangam.core.decoding import Decoding
+from sangam.core.state import MASKED, RequestState, pinned
+
+STOP = 9
+
+
+def state_of(max_tokens=8):
+    return RequestState.begin([1, 2], Decoding(8, max_tokens, block_length=4, stop_ids=(STOP,)))
+
+
+def test_a_stop_token_counts_only_once_no_mask_is_before_it():
+    state = state_of()
+    assert not state.commit([1], [STOP])
+    assert (state.settled, state.masked_offsets()) == (0, [0, 2, 3])
+    assert state.commit([0, 2], [5, 5])
+    assert (state.finish_reason, state.settled, state.commit_passes[:4]) == ("stop", 2, [1, 0, 1, -1])
+
+
+@pytest.mark.parametrize(("max_tokens", "reason"), [(2, "length"), (3, "stop")])
+def test_a_stop_token_beyond_max_tokens_is_not_the_reason(max_tokens, reason):
+    state = state_of(max_tokens)
+    state.commit([0, 1, 2], [5, 5, STOP])
+    assert state.finish_reason == reason
+
+
+@pytest.mark.parametrize(("max_tokens", "reason", "blocks"), [(4, "length", 1), (5, None, 2)])
+def test_no_block_beyond_max_tokens_is_begun(max_tokens, reason, blocks):
+    state = state_of(max_tokens)
+    assert state.blocks_left == blocks
+    assert state.commit([0, 1, 2, 3], [5] * 4)
+    assert state.finish_reason == reason
+
+
+def test_a_rewind_pins_what_the_client_may_have_seen_and_masks_the_rest_of_the_block():
+    state = state_of()
+    state.commit([0, 1, 2, 3], [5] * 4)
+    state.commit([4, 5, 7], [0, 6, 8])
+    for _ in range(2):  # a replay can be interrupted too
+        state.rewind()
+        assert state.canvas == [5, 5, 5, 5, pinned(0), pinned(6), MASKED, MASKED]
+        assert (state.passes, state.settled, state.final) == (1, 4, 6)
+        assert state.masked_offsets() == [4, 5, 6, 7]
+        assert state.commit_passes == [0] * 4 + [-1] * 4
+        state.commit([4, 6], [0, 3])
+
+
+def test_a_copy_is_untouched_by_later_passes():
+    state = state_of()
+    copy = state.copy()
+    state.commit([0], [5])
+    assert copy == state_of()
