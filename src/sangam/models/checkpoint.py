@@ -1,9 +1,11 @@
 """Finds a model's files, on disk or on the hub, and reads its description. Needs no torch."""
 
+import glob
 import json
 import logging
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ DEMO_FOLDER = Path(__file__).resolve().parents[1] / "data" / "demo"
 DEFAULT_MAX_MODEL_LEN = 4096
 # Never code or pickles.
 _TEXT_FILES = ["*.json", "merges.txt", "chat_template.jinja"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,15 @@ class Checkpoint:
 
 def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     """Read the model that `settings` names, downloading it if need be."""
-    folder = DEMO_FOLDER if settings.model == "demo" else Path(settings.model).expanduser()
+    folder = DEMO_FOLDER if settings.model == "demo" else Path(os.path.expanduser(settings.model))
     on_hub = not _is_folder(folder)
     if on_hub:
         folder = _download(settings, _TEXT_FILES)
     # The config comes first, so that an unsupported model is refused before gigabytes arrive.
     spec = spec_from_config(read_json(folder / "config.json"))
     if on_hub and settings.load_format != "dummy":
-        _download(settings, _WEIGHT_FILES)
+        # The folder is named after its commit, from which the branch may have moved on by now.
+        _download(replace(settings, revision=folder.name), _weight_patterns(folder))
     max_model_len = settings.max_model_len or min(spec.max_positions, DEFAULT_MAX_MODEL_LEN)
     trained = min(spec.max_positions, FAMILIES[spec.architecture].trained_length or spec.max_positions)
     if warn and max_model_len > trained:
@@ -74,6 +77,12 @@ def _is_folder(path: Path) -> bool:
         return path.is_dir()
     except OSError:
         return False
+
+
+def _weight_patterns(folder: Path) -> list[str]:
+    files = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).exists() else None
+    names = {str(name) for name in files.values()} if isinstance(files, dict) else set()
+    return [glob.escape(name) for name in names if name.endswith(".safetensors")] or ["model*.safetensors"]
 
 
 def _download(settings: Settings, patterns: list[str]) -> Path:

@@ -1,6 +1,6 @@
 """One table for each family: how its config.json and its tensor names map onto our transformer."""
 
-import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +79,7 @@ DREAM = Family(
         "max_positions": ("max_position_embeddings",),
         "tied_embeddings": ("tie_word_embeddings",),
     },
-    required={"hidden_act": "silu", "rope_scaling": None, "use_sliding_window": False},
+    required={"hidden_act": "silu", "use_sliding_window": False},
     tensors={
         "embedding": "model.embed_tokens",
         "attention_norm": "model.layers.{}.input_layernorm",
@@ -103,6 +103,7 @@ DREAM = Family(
 
 # Keyed by `architectures[0]`, since `model_type` is shared between unlike models.
 FAMILIES: Mapping[str, Family] = {"LLaDAModelLM": LLADA, "DreamModel": DREAM}
+_REQUIRED_OF_ALL = {"quantization_config": None, "rope_scaling": None, "rope_type": "default"}
 
 
 def spec_from_config(config: Mapping[str, Any]) -> ModelSpec:
@@ -113,14 +114,17 @@ def spec_from_config(config: Mapping[str, Any]) -> ModelSpec:
             f"config.json has the architecture {architecture!r}; Sangam serves {', '.join(FAMILIES)}"
         )
     family = FAMILIES[architecture]
-    for key, assumed in family.required.items():
+    rope = config.get("rope_parameters") or {}  # where transformers 5 saves rope_theta and any scaling
+    if not isinstance(rope, dict):
+        raise _invalid("rope_parameters", rope)
+    config = {**config, **rope}
+    for key, assumed in {**family.required, **_REQUIRED_OF_ALL}.items():
         if config.get(key) is not None and config[key] != assumed:
             raise ConfigError(f"config.json sets {key} to {config[key]!r}; only {assumed!r} is supported")
 
     def size(name: str) -> int:
         return int(_number(config, family.config_keys[name], (int,)))
 
-    eos = config.get("eos_token_id")
     spec = ModelSpec(
         architecture=architecture,
         vocab_size=size("vocab_size"),
@@ -134,10 +138,10 @@ def spec_from_config(config: Mapping[str, Any]) -> ModelSpec:
         rope_theta=float(_number(config, ("rope_theta",), (int, float))),
         rope_in_float32=family.rope_in_float32,
         qkv_bias=family.qkv_bias,
-        tied_embeddings=any(config.get(key) is True for key in family.config_keys["tied_embeddings"]),
+        tied_embeddings=any(_flag(config, key) for key in family.config_keys["tied_embeddings"]),
         shifted=family.shifted,
         mask_id=int(_number(config, ("mask_token_id",), (int,), above=-1)),
-        eos_ids=tuple(token for token in (eos if isinstance(eos, list) else [eos]) if type(token) is int),
+        eos_ids=_token_ids(config, "eos_token_id"),
         max_positions=size("max_positions"),
     )
     if spec.heads % spec.kv_heads or spec.query_size != spec.hidden_size or spec.head_size % 2:
@@ -157,7 +161,25 @@ def _number(
         value: float | None = config.get(key)
         if value is None:
             continue
-        if type(value) not in kinds or not above < value < math.inf:
-            raise ConfigError(f"config.json has an invalid {key}: {value!r}")
+        if type(value) not in kinds or not above < value <= sys.float_info.max:
+            raise _invalid(key, value)
         return value
     raise ConfigError(f"config.json lacks {keys[0]}")
+
+
+def _flag(config: Mapping[str, Any], key: str) -> bool:
+    if not isinstance(value := config.get(key), bool | None):
+        raise _invalid(key, value)
+    return bool(value)
+
+
+def _token_ids(config: Mapping[str, Any], key: str) -> tuple[int, ...]:
+    value = config.get(key)
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int and token >= 0 for token in ids):
+        raise _invalid(key, value)
+    return tuple(ids)
+
+
+def _invalid(key: str, value: object) -> ConfigError:
+    return ConfigError(f"config.json has an invalid {key}: {value!r}")
