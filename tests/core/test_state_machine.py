@@ -135,7 +135,7 @@ class ClusterMachine(RuleBasedStateMachine):
 
 
 TestClusterMachine = ClusterMachine.TestCase
-TestClusterMachine.settings = settings(max_examples=200, stateful_step_count=25)
+TestClusterMachine.settings = settings(max_examples=500, stateful_step_count=25)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
