@@ -1,0 +1,91 @@
+"""A worker's host time for a step, with no model: planning, the batch's tables, and the results."""
+
+import statistics
+import time
+
+import torch
+
+from benchmarks.shapes import SHAPES
+from sangam.core.decoding import Decoding
+from sangam.core.messages import Keep, Prefill
+from sangam.core.passes import PassPlanner
+from sangam.core.room import Capacity
+from sangam.core.scheduler import Scheduler
+from sangam.core.state import RequestState
+from sangam.engine.batch import HeadBatch, TrunkBatch
+from sangam.engine.sequences import Sequences
+from sangam.kernels.fused.attending import choose_tiling
+from sangam.kernels.fused.gpu import GPU
+from sangam.kernels.reference import Kernels
+
+BATCHES, WAITING = (1, 4, 16, 64, 128), 10_000
+WARM_UP, STEPS, REPEATS = 100, 160, 3
+PROMPT, DECODING, TOKENS_PER_PASS = [1] * 800, Decoding(gen_length=1024, max_tokens=1024), 2
+H100 = GPU(hopper=True, processors=132)
+
+
+class TilingOnly(Kernels):
+    """The host's half of the Triton kernels."""
+
+    def __init__(self, spec) -> None:
+        tiling = choose_tiling(spec.heads, spec.kv_heads, torch.bfloat16, H100)
+        self.attention_table_size, self.plan_attention = tiling.table_size, tiling.plan
+
+
+def step_cost(spec, batch: int, waiting: int) -> tuple[float, float]:
+    """Mean CPU seconds and passes of a step, refreshes included, with `batch` requests seated."""
+    capacity = Capacity(pages=16 * batch, page_size=128, seats=batch, token_budget=16384, max_length=2048)
+    scheduler = Scheduler(capacity, PassPlanner(spec.shifted))
+    scheduler.handle(Keep("all"))
+    for request in range(batch + waiting):
+        scheduler.handle(Prefill(request, 0, RequestState.begin(PROMPT, DECODING)))
+    sequences, kernels = Sequences(torch.empty(0, 2, 0, 0, capacity.page_size, 0), capacity), TilingOnly(spec)
+    tables = {}  # as with CUDA graphs, one pair for each padded size
+
+    times, passes = [], []
+    for _ in range(WARM_UP + STEPS):
+        began = time.thread_time()
+        scheduler.may_plan_ahead()
+        step = scheduler.plan()
+        rows = _padded(sum(len(planned.rows) for _, planned in step.passes))
+        candidates = _padded(sum(len(planned.candidates) for _, planned in step.passes))
+        if (rows, candidates) not in tables:
+            trunk = TrunkBatch(rows, batch, kernels, sequences)
+            tables[rows, candidates] = trunk, HeadBatch(candidates, batch, kernels, sequences, spec.shifted)
+        for table in tables[rows, candidates]:
+            table.fill(step)
+        planning = time.thread_time() - began
+
+        tokens = [
+            1 if index < TOKENS_PER_PASS else -1
+            for _, planned in step.passes
+            for index in range(len(planned.candidates))
+        ]
+        began = time.thread_time()
+        scheduler.finish(step, tokens)
+        times.append(planning + time.thread_time() - began)
+        passes.append(len(step.passes))
+    return statistics.mean(times[WARM_UP:]), statistics.mean(passes[WARM_UP:])
+
+
+def _padded(rows: int) -> int:
+    return -(-rows // 32) * 32
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print("Target: the time for a pass does not rise with the batch, and waiting requests add nothing.")
+    print(f"model  seated  passes  us a step  us a pass  with {WAITING:,} waiting")
+    for name, shape in SHAPES.items():
+        for batch in BATCHES:
+            (alone, passes), (queued, _) = (
+                min(step_cost(shape.spec, batch, waiting) for _ in range(REPEATS)) for waiting in (0, WAITING)
+            )
+            print(
+                f"{name:6} {batch:6} {passes:7.1f} {1e6 * alone:10.0f} {1e6 * alone / passes:10.1f}"
+                f"  {1e6 * queued:.0f} us, x{queued / alone:.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

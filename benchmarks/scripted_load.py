@@ -1,0 +1,94 @@
+"""Workers with no model, and streaming clients, that load a real front process from another process."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+import aiohttp
+
+from sangam.cluster.members import CODEC
+from sangam.cluster.messages import PROTOCOL, Heartbeat, Hello, Ready
+from sangam.cluster.wire import read_frame
+from sangam.core.messages import Command, Fetched, Started
+from sangam.core.passes import PassPlanner
+from sangam.core.room import Capacity
+from sangam.core.scheduler import Scheduler
+
+CAPACITY = Capacity(pages=860, page_size=128, seats=128, token_budget=4096, max_length=4096)
+# About ShareGPT's medians: 800 tokens of prompt, and 9 blocks of a canvas of 1,024.
+REQUEST = {
+    "model": "demo",
+    "prompt": "the quick brown fox jumps over the lazy dog " * 33,
+    "max_tokens": 288,
+    "gen_length": 1024,
+    "ignore_eos": True,
+    "stream": True,
+}
+
+
+class ScriptedLoad:
+    def __init__(self) -> None:
+        self._tokens_per_pass = 1
+        self._counts: Counter[str] = Counter()
+
+    async def serve(self, pipe) -> None:
+        """Takes the workers to start, and then one round of load after another."""
+        workers = [asyncio.create_task(self._worker(*launch)) for launch in pipe.recv()]
+        while order := await asyncio.to_thread(pipe.recv):
+            url, clients, requests, self._tokens_per_pass = order
+            self._counts.clear()
+            async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+                await asyncio.gather(*(self._client(session, url, requests) for _ in range(clients)))
+            pipe.send(self._counts)
+        await asyncio.gather(*workers)
+
+    async def _client(self, session: aiohttp.ClientSession, url: str, requests: int) -> None:
+        for _ in range(requests):
+            async with session.post(f"{url}/v1/completions", json=REQUEST) as reply:
+                body = await reply.read()
+                assert b'"length"' in body, body[-300:]
+
+    async def _worker(self, options, token: str) -> None:
+        reader, writer = await asyncio.open_connection(options.host, options.port)
+        writer.write(CODEC.encode([Hello(PROTOCOL, token, options.role, launch=options.launch)]))
+        writer.write(CODEC.encode([Ready(CAPACITY, "cpu", "float32", "", "127.0.0.1", 0)]))
+        scheduler, commanded = Scheduler(CAPACITY, PassPlanner(shifted=False)), asyncio.Event()
+        stepping = asyncio.create_task(self._run_steps(scheduler, commanded, writer))
+        with contextlib.suppress(ConnectionError):
+            while True:
+                for message in await read_frame(reader, CODEC):
+                    if isinstance(message, Command):
+                        scheduler.handle(message)
+                commanded.set()
+        stepping.cancel()
+
+    async def _run_steps(self, scheduler: Scheduler, commanded: asyncio.Event, writer) -> None:
+        free = scheduler.pages.free
+
+        def report(reports: list) -> None:
+            nonlocal free
+            if scheduler.pages.free != free:
+                free = scheduler.pages.free
+                reports = [Heartbeat(0, False, free), *reports]
+            if reports:
+                writer.write(CODEC.encode(reports))
+
+        while await commanded.wait():
+            report([Fetched(tenant.request, tenant.attempt, True) for tenant in scheduler.seat_fetches()])
+            if (step := scheduler.plan()) is None:
+                commanded.clear()
+                continue
+            report([Started(tenant.request, tenant.attempt) for tenant, _ in step.passes if tenant.hand_off])
+            # Left to right, so that every pass gives the client something: the worst case.
+            tokens = [
+                tenant.state.prompt[offset] if index < self._tokens_per_pass else -1
+                for tenant, planned in step.passes
+                for index, offset in enumerate(planned.candidates)
+            ]
+            self._counts.update(passes=len(step.passes), turns=sum(done.prefill for _, done in step.passes))
+            report(scheduler.finish(step, tokens))
+            await asyncio.sleep(0.001)  # without it, the front would read many steps at once
+
+
+def run(pipe) -> None:
+    asyncio.run(ScriptedLoad().serve(pipe))
