@@ -1,17 +1,36 @@
 """Places workers on a Ray cluster that the user runs. Tokens and KV never go through Ray."""
 
 import asyncio
-import ipaddress
+import contextlib
+import importlib
 import math
 import os
+import sys
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from sangam.cluster.launch import WorkerOptions, gpus_to_use, roles_for, run_worker_process
+from sangam.cluster.wire import is_loopback, is_wildcard
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
+
+_ATTACH_TIMEOUT = 30.0
+# A live cluster answers the first attempt; by default Ray makes 20.
+_IMPATIENT = {
+    "RAY_NUM_REDIS_GET_RETRIES": "1",
+    "RAY_py_gcs_connect_timeout_s": "3",
+    "RAY_gcs_rpc_server_connect_timeout_s": "1",
+}
+_PROBE = """
+import sys, ray
+try:
+    ray.init(sys.argv[1], log_to_driver=False)
+except Exception as error:
+    print(error)
+    sys.exit(1)
+"""
 
 
 def _run_on_node(encoded: bytes, token: str) -> str:
@@ -23,30 +42,23 @@ def _run_on_node(encoded: bytes, token: str) -> str:
 class RayLauncher:
     def __init__(self, settings: Settings) -> None:
         try:
-            import ray
+            self._ray: Any = importlib.import_module("ray")
         except ImportError:
             raise ConfigError("--launcher ray needs Ray: install Sangam with its ray extra") from None
         if ":" in settings.device:
             raise ConfigError("--launcher ray chooses the GPUs, so --device must be auto, cuda or cpu")
-        self._ray: Any = ray
         self._settings = settings
         self._attached = False
 
     async def plan(self) -> list[WorkerOptions]:
         ray, settings = self._ray, self._settings
         if not ray.is_initialized():
-            try:  # "auto" finds a running cluster, and never starts one
-                await asyncio.to_thread(
-                    ray.init, os.environ.get("RAY_ADDRESS") or "auto", logging_level="warning"
-                )
-            except (ConnectionError, ValueError, RuntimeError) as error:
-                cause = " ".join(str(error).split())
-                raise ConfigError(
-                    f"--launcher ray cannot attach to a Ray cluster (RAY_ADDRESS): {cause}"
-                ) from None
+            address = os.environ.get("RAY_ADDRESS") or "auto"  # finds a running cluster, and never starts one
+            await _require_cluster(address)
+            await asyncio.to_thread(ray.init, address, logging_level="error")
             self._attached = True
         hosts = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-        if len(hosts) > 1 and _is_local_only(settings.cluster_host):
+        if len(hosts) > 1 and (is_loopback(settings.cluster_host) or is_wildcard(settings.cluster_host)):
             raise ConfigError(
                 "the Ray cluster has several hosts: set --cluster-host to an address that they reach"
             )
@@ -81,9 +93,24 @@ class RayLauncher:
             self._ray.shutdown()
 
 
-def _is_local_only(host: str) -> bool:
+async def _require_cluster(address: str) -> None:
+    """Tried in another process, because `ray.init` retries for minutes, noisily, and cannot be stopped."""
+    if address == "local":
+        raise ConfigError("--launcher ray needs a running Ray cluster; RAY_ADDRESS=local would start one")
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-c", _PROBE, address),
+        env=_IMPATIENT | os.environ,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
     try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
+        output, _ = await asyncio.wait_for(process.communicate(), _ATTACH_TIMEOUT)
+    except TimeoutError:
+        output = f"no answer within {_ATTACH_TIMEOUT:g} s".encode()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+    if process.returncode != 0:
+        cause = " ".join(output.decode(errors="replace").split())
+        raise ConfigError(f"--launcher ray cannot attach to a Ray cluster (RAY_ADDRESS={address}): {cause}")
