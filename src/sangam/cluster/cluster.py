@@ -250,16 +250,22 @@ class Cluster:
             if now - before > 2 * interval:  # this process stalled, and heartbeats may lie unread
                 self._members.excuse_silence()
                 self._transfers_seen.clear()
-            self._members.remove_unresponsive(timeout, self._settings.step_timeout)
-            self._expire_transfers(now, _TRANSFER_TIMEOUTS * timeout)
-            serving = {id for id, worker in self._router.workers.items() if not worker.draining}
-            for id in self._departures.due(now, serving, self._generations):
-                self._router.drain_worker(id)
-            if self._out_of_workers():
-                self._end_all(f"no worker has been running for {self._no_worker_timeout:g} s")
-            for member in list(self._members.by_id.values()):
-                if not member.launched and member.died_at and now - member.died_at > _SHOW_DEAD_FOR:
-                    del self._members.by_id[member.id]
+            try:
+                self._check_deadlines(now, timeout)
+            except Exception:  # nobody awaits this task, so it would end in silence
+                logger.exception("The workers could not be checked")
+
+    def _check_deadlines(self, now: float, timeout: float) -> None:
+        self._members.remove_unresponsive(timeout, self._settings.step_timeout)
+        self._expire_transfers(now, _TRANSFER_TIMEOUTS * timeout)
+        serving = {id for id, worker in self._router.workers.items() if not worker.draining}
+        for id in self._departures.due(now, serving, self._generations):
+            self._router.drain_worker(id)
+        if self._out_of_workers():
+            self._end_all(f"no worker has been running for {self._no_worker_timeout:g} s")
+        for member in list(self._members.by_id.values()):
+            if not member.launched and member.died_at and now - member.died_at > _SHOW_DEAD_FOR:
+                del self._members.by_id[member.id]
 
     def _expire_transfers(self, now: float, timeout: float) -> None:
         jobs = list(self._router.transfers.values())

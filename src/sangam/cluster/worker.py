@@ -144,6 +144,9 @@ def _die_with(parent: int) -> None:
 
 def _main() -> None:
     options = msgspec.json.decode(sys.argv[1], type=WorkerOptions)
+    logging.basicConfig(
+        format=f"%(asctime)s %(levelname)s Worker {options.launch}: %(message)s", datefmt="%H:%M:%S"
+    )
     if options.parent is not None:
         _die_with(options.parent)
     try:

@@ -5,6 +5,7 @@ import hmac
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -63,8 +64,11 @@ class KVSender:
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
-            with contextlib.suppress(ConnectionError):
+            try:
                 threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+            except (OSError, RuntimeError) as error:  # such as too many open files, which may pass
+                logger.warning("A KV link could not be accepted: %s", error)
+                time.sleep(1)
 
     def _serve(self, connection: socket.socket) -> None:
         group = None
