@@ -1,63 +1,113 @@
-"""The three scenarios through a real server, on random weights at the real shapes.
+"""Scenarios through a real server, on random weights at the real shapes."""
 
-Flags that it does not know go to `sangam serve`.
-"""
-
-import argparse
 import json
 import re
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
+
+import psutil
 
 from benchmarks.shapes import LONGEST_ARXIV_ROW, SHAPES
 from sangam.bench import BenchSettings, run_bench
 from tests.servers import Server
 
-SCENARIOS = ("single", "saturate", "open")
+LOSSY_FIELDS = {"suffix_window": 256, "reuse_prompt": True}
+CURVE_RATES = {"llada": (1.3, 1.6), "dream": (1.5, 2.0)}
 
 
-def measure(name, workload, scenarios, flags, plain):
-    shape = SHAPES[name]
-    yardstick = {}
-    if plain:
-        command = [sys.executable, "-m", "benchmarks.plain_loop", name]
-        yardstick = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    protocol = ("--load-format", "dummy", "--tokens-per-pass", 2, "--max-model-len", LONGEST_ARXIV_ROW)
-    with Server(shape.folder, "--device", "cuda", *protocol, *flags) as server:
-        print(
-            f"{name} on {workload} {' '.join(flags)}:",
-            *re.findall(r"warmed up in .*|KV for .*", server.log),
-            sep="  ",
+def nvidia_smi(query):
+    command = ["nvidia-smi", f"--query-gpu={query}", "--format=csv,noheader,nounits", "--id=0"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+class Session:
+    """One server. Each figure is printed beside what it is to be compared with, and added to `results`."""
+
+    def __init__(self, name, server, results):
+        self.name, self.shape, self.server, self.results = name, SHAPES[name], server, results
+
+    def run(self, scenario, label=None, notes=(), **settings):
+        label = label or scenario
+        settings = {"workload": None if scenario == "single" else self.shape.workload} | settings
+        report = run_bench(
+            BenchSettings(url=self.server.url, scenario=scenario, **settings), log=lambda _: None
         )
-        for scenario in scenarios:
-            rows = None if scenario == "single" else workload
-            report = run_bench(BenchSettings(url=server.url, scenario=scenario, workload=rows))
-            if report.failed or "Traceback" in server.log:
-                sys.exit(f"{report.failures}\n{server.log}")
-            figure, unit = {
-                "single": (report.latency_s.p50, "s, median"),
-                "saturate": (report.requests_per_s, "requests/s"),
-                "open": (report.latency_s.mean, f"s, mean (p99 {report.latency_s.p99:.2f})"),
-            }[scenario]
-            notes = [f"{report.forward_passes} passes at {report.passes_per_s:.1f}/s"]
-            if workload == shape.workload:
-                notes.append(f"the paper's system {shape.baseline[scenario]:.2f}")
-                notes += [f"plain loop {yardstick[scenario]:.3f}"] if scenario in yardstick else []
-            print(f"  {scenario:9}{figure:6.3f} {unit}  ({'; '.join(notes)})", flush=True)
+        if report.failed or "Traceback" in self.server.log:
+            sys.exit(f"{report.failures}\n{self.server.log}")
+        figure, unit = {
+            "single": (report.latency_s.p50, "s"),
+            "saturate": (report.requests_per_s, "requests/s"),
+            "open": (report.latency_s.mean, f"s, p99 {report.latency_s.p99:.2f}"),
+        }[scenario]
+        tables = {"baseline": self.shape.baseline, "target": self.shape.target, "limit": self.shape.limit}
+        notes = [*notes, *(f"{kind} {table[label]}" for kind, table in tables.items() if label in table)]
+        work = f"{report.forward_passes} passes at {report.passes_per_s:.1f}/s"
+        print(f"  {label:22}{figure:6.3f} {unit}  ({'; '.join([work, *notes])})", flush=True)
+        self.results.append(json.loads(report.to_json()) | {"model": self.name, "label": label})
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=SCENARIOS)
-    parser.add_argument("--workload", choices=["sharegpt", "arxiv"], help="by default, each model's own")
-    parser.add_argument("--no-plain-loop", action="store_true")
-    arguments, flags = parser.parse_known_args()
-    subprocess.run(["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"], check=True)
-    for name in arguments.models:
-        workload = arguments.workload or SHAPES[name].workload
-        measure(name, workload, arguments.scenarios, flags, not arguments.no_plain_loop)
+@contextmanager
+def serve(name, results, *flags, tokens_per_pass=2):
+    protocol = (
+        "--load-format",
+        "dummy",
+        "--max-model-len",
+        LONGEST_ARXIV_ROW,
+        "--tokens-per-pass",
+        tokens_per_pass,
+    )
+    with Server(SHAPES[name].folder, "--device", "cuda", *protocol, *flags) as server:
+        facts = re.findall(r"warmed up in .*|KV for .*", server.log)
+        print(f"{name}, {tokens_per_pass} tokens a pass", *flags, f"({'; '.join(facts)})", flush=True)
+        yield Session(name, server, results)
 
 
-if __name__ == "__main__":
-    main()
+def exact(name, results):
+    command = [sys.executable, "-m", "benchmarks.plain_loop", name]
+    plain = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    with serve(name, results) as session:
+        for scenario in ("single", "saturate"):
+            session.run(scenario, notes=[f"plain loop {plain[scenario]:.3f}"])
+        session.run("open")
+        front = psutil.Process(session.server.process.pid)
+        processes = [front, *front.children()]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(2)
+        spent = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+        print(f"  idle: {100 * spent / 2:.1f}% of a core")
+
+
+def lossy(name, results):
+    with serve(name, results, "--quantization", "fp8") as session:
+        session.run("saturate", "fp8")
+        session.run("saturate", "all lossy", extra_body=LOSSY_FIELDS)
+
+
+def curve(name, results):
+    with serve(name, results) as session:
+        for rate in CURVE_RATES[name]:
+            session.run("open", f"open at {rate}/s", rate=rate)
+
+
+def uneven(name, results):
+    """Block ends that cannot be foreseen: passes a second should hold within 5%."""
+    with serve(name, results, tokens_per_pass="1-3") as session:
+        session.run("single", "single, uneven")
+        session.run("saturate", "saturate, uneven")
+
+
+def other_pair(name, results):
+    """The other workload, at the largest token budget that must not run out of memory."""
+    [workload] = {"sharegpt", "arxiv"} - {SHAPES[name].workload}
+    with serve(name, results, "--token-budget", 16384) as session:
+        session.run("saturate", f"saturate on {workload}", workload=workload)
+
+
+def small_card(name, results):
+    """With the memory that a 24 GB card would give it."""
+    share = round(0.92 * 24 * 1024 / float(nvidia_smi("memory.total")), 3)
+    with serve(name, results, "--gpu-memory-utilization", share) as session:
+        session.run("saturate", "4 requests in 24 GB", requests=4)
+        print(f"  GPU memory in use: {float(nvidia_smi('memory.used')) / 1024:.1f} GiB")

@@ -14,7 +14,10 @@ LONGEST_ARXIV_ROW = 4480
 class Shape:
     folder: Path
     workload: str
-    baseline: dict  # the paper's authors' release on an H100, by the same protocol
+    # On an H100, by scenario:
+    baseline: dict  # the paper's authors' release, by the same protocol
+    target: dict
+    limit: dict  # the needed arithmetic at 690 TFLOP/s, and decodes at memory speed
 
     @property
     def spec(self):
@@ -23,7 +26,17 @@ class Shape:
 
 SHAPES = {
     "llada": Shape(
-        CONFIGS / "llada-8b-instruct", "sharegpt", {"saturate": 1.30, "open": 5.76, "single": 1.87}
+        CONFIGS / "llada-8b-instruct",
+        "sharegpt",
+        baseline={"saturate": 1.30, "open": 5.76, "single": 1.87},
+        target={"saturate": 1.65, "open": 3.0, "single": 1.2, "fp8": 2.4, "all lossy": 4.4},
+        limit={"saturate": 2.04, "single": 1.0},
     ),
-    "dream": Shape(CONFIGS / "dream-7b-instruct", "arxiv", {"saturate": 1.59, "open": 4.11, "single": 1.89}),
+    "dream": Shape(
+        CONFIGS / "dream-7b-instruct",
+        "arxiv",
+        baseline={"saturate": 1.59, "open": 4.11, "single": 1.89},
+        target={"saturate": 2.0, "open": 2.1, "single": 1.2, "fp8": 3.0, "all lossy": 6.0},
+        limit={"saturate": 2.33, "single": 0.95},
+    ),
 }

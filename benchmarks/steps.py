@@ -46,11 +46,18 @@ class Worker:
             loop.commands.put(Prefill(index, 0, RequestState.begin(prompt, decoding)))
         return loop
 
-    def seconds(self, scenario, **fields):
+    def seconds(self, scenario, steps, **fields):
         loop, began = self.start(scenario, **fields), time.perf_counter()
-        while loop.step():
+        while loop.steps < steps and loop.step():
             pass
+        torch.cuda.synchronize()
         return time.perf_counter() - began
+
+    def temperature_cost(self, scenario, steps):
+        """Greedy, sampled, sampled, greedy: the order cancels the card's drift as it warms."""
+        times = [self.seconds(scenario, steps, temperature=heat) for heat in (0.0, 1.0, 1.0, 0.0)]
+        extra = 100 * ((times[1] + times[2]) / (times[0] + times[3]) - 1)
+        print(f"  {scenario}, temperature 1 against greedy: {extra:+.1f}% (target: at most +3%)", flush=True)
 
     def breakdown(self, scenario, skip, steps):
         loop = self.start(scenario)
@@ -82,7 +89,9 @@ def main():
         worker = Worker(name)
         print(f"{name} on {torch.cuda.get_device_name()}")
         worker.breakdown("single", skip=16, steps=32)
-        worker.breakdown("saturate", skip=32, steps=32)
+        worker.breakdown("saturate", skip=16, steps=32)
+        worker.temperature_cost("saturate", steps=8)
+        worker.temperature_cost("single", steps=48)
         del worker
         gc.collect()
         torch.cuda.empty_cache()

@@ -88,19 +88,21 @@ class Engine:
         assert self.scheduler.pages.free == self.loaded.capacity.pages
 
     def logits(self, ids):
-        """The raw output rows for a sequence, from the same packed forward that serves requests."""
-        state = RequestState.begin([], Decoding(gen_length=len(ids), max_tokens=1, block_length=len(ids)))
-        state.canvas = list(ids)
-        pages = list(range(self.loaded.capacity.pages_for(len(ids))))
-        tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
-        step = Step(0, [(tenant, Pass(0, True, range(len(ids)), len(ids), list(range(len(ids))), Commit()))])
-        model, sequences = self.loaded.runner.model, self.loaded.runner.sequences
-        trunk = TrunkBatch(len(ids), 1, model.kernels, sequences)
-        head = HeadBatch(len(ids), 1, model.kernels, sequences, shifted=False)
-        trunk.fill(step)
-        head.fill(step)
-        model.trunk(sequences.tokens, trunk.rows, sequences.kv)
-        states = model.head(head.trunk_rows, head.attention, sequences.kv)
-        return torch.cat(
-            [model.logits(part).to("cpu", torch.float32, copy=True) for part in states.split(256)]
-        )
+        return all_logits(self.loaded.runner, ids)
+
+
+def all_logits(runner, ids):
+    """The raw output rows for a sequence, from the same packed forward that serves requests."""
+    state = RequestState.begin([], Decoding(gen_length=len(ids), max_tokens=1, block_length=len(ids)))
+    state.canvas = list(ids)
+    pages = list(range(-(-len(ids) // runner.sequences.kv.page_size)))
+    tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
+    step = Step(0, [(tenant, Pass(0, True, range(len(ids)), len(ids), list(range(len(ids))), Commit()))])
+    model, sequences = runner.model, runner.sequences
+    trunk = TrunkBatch(len(ids), 1, model.kernels, sequences)
+    head = HeadBatch(len(ids), 1, model.kernels, sequences, shifted=False)
+    trunk.fill(step)
+    head.fill(step)
+    model.trunk(sequences.tokens, trunk.rows, sequences.kv)
+    states = model.head(head.trunk_rows, head.attention, sequences.kv)
+    return torch.cat([model.logits(part).to("cpu", torch.float32, copy=True) for part in states.split(256)])

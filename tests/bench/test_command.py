@@ -97,3 +97,11 @@ def test_a_wrong_key_or_trace_gets_one_line(bench, trace):
         assert (done.returncode, done.stdout) == (1, "")
         (line,) = done.stderr.splitlines()
         assert cause in line
+
+
+def test_extra_fields_reach_the_server(bench, trace):
+    rows = trace("0,20,32\n")
+    done = bench("--trace", rows, "--extra-body", '{"max_tokens": 5}', "--json")
+    assert json.loads(done.stdout)["completion_tokens"] == 5
+    for wrong in ("[1]", "{", ""):
+        assert "--extra-body" in bench("--trace", rows, "--extra-body", wrong).stderr

@@ -107,11 +107,13 @@ def test_projections(hopper, fp8):
     kernels = fused(hopper=hopper, processors=132 if ON_GPU else 2)
     sizes = [(1, 96, 48), (130, 608, 272)] + [
         (32, 4608, 3584),
-        (300, 4096, 4096),
+        (256, 4096, 4096),
+        (500, 4096, 512),
         (4133, 7168, 1024),
     ] * ON_GPU
     for height, width, depth in sizes:
-        x, weight = randn(height, depth, dtype=HALF), randn(width, depth, dtype=HALF) * depth**-0.5
+        buffer = torch.cat((randn(height, depth, dtype=HALF), poisoned(50, depth, dtype=HALF)))
+        x, weight = buffer[:height], randn(width, depth, dtype=HALF) * depth**-0.5
         x, weight = (in_fp8(x), in_fp8(weight)) if fp8 else (Matrix(x), Matrix(weight))
         bias, start = randn(width, dtype=HALF), randn(height, width, dtype=HALF)
         results = []
@@ -166,7 +168,7 @@ HEAD_SHAPES = [(32, 32, 128), (28, 4, 128), (4, 2, 64)] if ON_GPU else [(2, 2, 3
     ids=["tma", "small-pages", "without-tma", "float32"],
 )
 def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
-    kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 8)
+    kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 4)
     for lengths in SMALL + LARGE * ON_GPU:
         width = max(math.ceil(keys / page_size) for _, keys in lengths)
         table = torch.randperm(len(lengths) * width, device=DEVICE).int().view(len(lengths), width)

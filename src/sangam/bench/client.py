@@ -2,7 +2,7 @@
 
 import os
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated
@@ -49,6 +49,7 @@ class Client:
     url: str
     model: Model
     prompts: np.random.Generator
+    extra_body: Mapping[str, object]
 
     async def complete(self, request: Request) -> Usage | Failure:
         if request.length > self.model.max_model_len:
@@ -64,6 +65,7 @@ class Client:
             "max_tokens": request.max_tokens,
             "gen_length": request.gen_length,
             "ignore_eos": True,
+            **self.extra_body,
         }
         try:
             async with self.session.post(
@@ -79,7 +81,9 @@ class Client:
 
 
 @asynccontextmanager
-async def connect(url: str, api_key: str | None, seed: int) -> AsyncIterator[Client]:
+async def connect(
+    url: str, api_key: str | None, seed: int, extra_body: Mapping[str, object]
+) -> AsyncIterator[Client]:
     url = _base_url(url)
     headers = {"Content-Type": "application/json"}
     if api_key:
@@ -94,7 +98,7 @@ async def connect(url: str, api_key: str | None, seed: int) -> AsyncIterator[Cli
         timeout=aiohttp.ClientTimeout(total=None),
         headers=headers,
     ) as session:
-        yield Client(session, url, await _fetch_model(session, url), np.random.default_rng(seed))
+        yield Client(session, url, await _fetch_model(session, url), np.random.default_rng(seed), extra_body)
 
 
 async def _fetch_model(session: aiohttp.ClientSession, url: str) -> Model:

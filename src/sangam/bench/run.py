@@ -28,7 +28,7 @@ def run_bench(settings: BenchSettings, log: Log = _to_stderr) -> Report:
 
 
 async def _run(settings: BenchSettings, requests: Sequence[Request], log: Log) -> Report:
-    async with connect(settings.url, settings.api_key, settings.seed) as client:
+    async with connect(settings.url, settings.api_key, settings.seed, settings.extra_body) as client:
         limit = client.model.max_model_len
         if too_long := sum(request.length > limit for request in requests):
             longest = max(request.length for request in requests)

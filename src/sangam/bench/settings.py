@@ -1,5 +1,6 @@
 """The settings of a benchmark. Each field is a flag of `sangam bench`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class BenchSettings:
     requests: int | None = None
     gen_length: int | None = None
     seed: int = 0
+    extra_body: Mapping[str, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.scenario not in SCENARIOS:

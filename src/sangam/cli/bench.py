@@ -1,8 +1,17 @@
 """`sangam bench`."""
 
+import contextlib
+import json
 from typing import Any
 
 import click
+
+
+def _json_object(context: click.Context, option: click.Parameter, text: str | None) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        if text is None or isinstance(value := json.loads(text), dict):
+            return text and value
+    raise click.BadParameter('it must be a JSON object, such as {"temperature": 0.7}')
 
 
 @click.command()
@@ -19,6 +28,7 @@ import click
 @click.option("--requests", type=int, help="By default 64 of a workload, all of a trace, or 5 for single.")
 @click.option("--gen-length", type=int, help="The canvas. By default the workload's, or each row's output.")
 @click.option("--seed", type=int, help="Seeds the random prompts. By default 0.")
+@click.option("--extra-body", metavar="JSON", callback=_json_object, help="More fields for every request.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
 def bench(as_json: bool, **flags: Any) -> None:
     """Measure a running server's throughput and latency."""

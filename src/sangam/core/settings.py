@@ -39,7 +39,7 @@ class Settings:
     max_model_len: int | None = _setting(
         None, "Most tokens of prompt plus canvas. By default the model's limit, at most 4096.", (2, 2**17)
     )
-    token_budget: int = _setting(4096, "The Batcher's tokens for each step (tau).", (1, 2**17))
+    token_budget: int = _setting(8192, "The Batcher's tokens for each step (tau).", (1, 2**17))
     max_num_seqs: int = _setting(128, "Requests at once on a worker.", (1, 4096))
     max_pending: int = _setting(4096, "Requests that may wait; more get a 429.", (1, 2**24))
     request_timeout: float | None = _setting(

@@ -22,14 +22,13 @@ _HAS_GLUON = (3, 6) <= _TRITON_VERSION <= (3, 9)
 
 def choose_tiling(heads: int, kv_heads: int, dtype: torch.dtype, gpu: GPU) -> Tiling:
     group = heads // kv_heads
-    narrow_rows = 32 if group == 1 else 64
     if dtype == torch.float32:
         wide, narrow = TileShape(32, 32, 4, 1), TileShape(16, 32, 4, 1)
     elif gpu.hopper:
-        wide, narrow = TileShape(128, 128, 8, 5), TileShape(narrow_rows, 64, 4, 5)
+        wide, narrow = TileShape(128, 128, 8, 5), TileShape(64, 64, 4, 5)
     else:  # within the 99 KiB of shared memory that consumer cards have
-        wide, narrow = TileShape(128, 32, 4, 3), TileShape(narrow_rows, 64, 4, 3)
-    return Tiling(group, wide, narrow, parts=max(gpu.processors // kv_heads, 2))
+        wide, narrow = TileShape(128, 32, 4, 3), TileShape(32 if group == 1 else 64, 64, 4, 3)
+    return Tiling(group, wide, narrow, parts=max(2 * gpu.processors // kv_heads, 2))
 
 
 class Attention:
@@ -51,7 +50,7 @@ class Attention:
             else:
                 programs = rows * tiling.group // tiling.wide.rows + 4
                 self._attend(queries, wide, programs, tiling.wide, kv, layer, out, splits=False)
-        programs = min(rows * tiling.group // tiling.narrow.rows + tiling.parts, 16 * tiling.parts)
+        programs = min(rows * tiling.group // tiling.narrow.rows + tiling.parts, 8 * tiling.parts)
         self._attend(queries, narrow, programs, tiling.narrow, kv, layer, out, splits=True)
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
         attention.merge[programs, kv_heads, tiling.narrow.rows // _MERGE_SLICE](

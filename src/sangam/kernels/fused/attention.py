@@ -84,7 +84,7 @@ def attend(
             key = _load_keys(
                 pool, key_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
             )
-            scores = tl.dot(query, key.to(query.dtype).T, input_precision="ieee")
+            scores = tl.dot(query, key.T, input_precision="ieee")
             if first + KEYS > end_key:
                 scores = tl.where((first + tl.arange(0, KEYS) < end_key)[None, :], scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
@@ -94,9 +94,7 @@ def attend(
             value = _load_keys(
                 pool, value_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
             )
-            mixed = tl.dot(
-                weights.to(query.dtype), value.to(query.dtype), mixed * decay[:, None], input_precision="ieee"
-            )
+            mixed = tl.dot(weights.to(query.dtype), value, mixed * decay[:, None], input_precision="ieee")
             peak = new_peak
         mixed = mixed * (1 / total)[:, None]
 

@@ -74,11 +74,15 @@ class FusedKernels(Kernels):
 
     def project_gated(self, x: Matrix, weight: Matrix, scratch: Tensor, out: Tensor) -> None:
         rows, width = out.shape
-        if weight.scales is not None or (self._gpu.hopper and out.itemsize == 2 and width % 8 == 0):
+        # Between these sizes cuBLAS's choice of tiles gains more than folding in the activation does.
+        faster = self._gpu.hopper and out.itemsize == 2 and width % 8 == 0 and not 64 < rows < 1024
+        if faster or weight.scales is not None:
             projection.project(x, weight, None, out, "gated", self._gpu)
         else:
             super().project(x, weight, None, scratch)
-            rowwise.swiglu[rows, triton.cdiv(width, 1024)](scratch, out, width, 1024)
+            rowwise.swiglu[rows, triton.cdiv(width, 1024)](
+                scratch, out, width, 1024, self._early, launch_pdl=self._early
+            )
 
     def rope_and_store(
         self, qkv: Tensor, positions: Tensor, kv_rows: Tensor, cos_sin: Tensor, kv: PagedKV, layer: int

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -22,46 +21,49 @@ class ProductTile:
     depth_bytes: int
     warps: int
     stages: int
-    resident: int = 1  # programs that fit on one multiprocessor
 
 
-_HOPPER_TILES = (
-    ProductTile(128, 256, 128, 8, 4),
-    ProductTile(128, 128, 128, 8, 6),
-    ProductTile(64, 64, 256, 4, 3, 2),
-)
+# Each with its measured time for a product of one depth. Small tiles cost more for each element, but
+# spread a small product over more of the GPU.
+_HOPPER_TILES = {
+    ProductTile(128, 256, 128, 8, 4): 23.0,
+    ProductTile(128, 128, 128, 8, 6): 13.5,
+    ProductTile(128, 64, 256, 4, 4): 8.5,
+    ProductTile(64, 64, 256, 4, 6): 5.3,
+}
 _PORTABLE_TILE = ProductTile(64, 128, 128, 4, 3)
+
+
+def _count(tile: ProductTile, height: int, width: int) -> int:
+    return -(-height // tile.rows) * -(-width // tile.columns)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose_tile(height: int, width: int, gpu: GPU) -> ProductTile:
     if not gpu.hopper:
         return _PORTABLE_TILE
-
-    def cost(tile: ProductTile) -> float:
-        waves = triton.cdiv(triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns), gpu.processors)
-        return float(waves * (min(tile.rows, height) + tile.columns))
-
-    return min(_HOPPER_TILES, key=cost)
+    return min(
+        _HOPPER_TILES,
+        key=lambda tile: -(-_count(tile, height, width) // gpu.processors) * _HOPPER_TILES[tile],
+    )
 
 
-def project(
-    x: Matrix,
-    weight: Matrix,
-    bias: Tensor | None,
-    out: Tensor,
-    mode: Mode,
-    gpu: GPU,
-    tile: ProductTile | None = None,
-) -> None:
+def _describe_input(x: Tensor, tile: ProductTile, tile_depth: int) -> TensorDescriptor:
+    """Tensor copies are slow past an edge, so take in the spare rows of the buffer that holds `x`."""
+    height, depth = x.shape
+    rows_in_buffer = (x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())) // depth
+    padded = min(-(-height // tile.rows) * tile.rows, rows_in_buffer)
+    return TensorDescriptor(x, [padded, depth], [depth, 1], [tile.rows, tile_depth])
+
+
+def project(x: Matrix, weight: Matrix, bias: Tensor | None, out: Tensor, mode: Mode, gpu: GPU) -> None:
     (height, depth), width = x.values.shape, len(weight.values)
-    tile = tile or choose_tile(height, width, gpu)
+    tile = choose_tile(height, width, gpu)
     tile_depth = tile.depth_bytes // x.values.itemsize
     out_columns = tile.columns // 2 if mode == "gated" else tile.columns
     parts = 2 if out_columns * out.itemsize > 256 else 1
-    tiles = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
-    matmul.project[min(tiles, tile.resident * gpu.processors),](
-        TensorDescriptor.from_tensor(x.values, [tile.rows, tile_depth]),
+    matmul.project[min(_count(tile, height, width), gpu.processors),](
+        _describe_input(x.values, tile, tile_depth),
         TensorDescriptor.from_tensor(weight.values, [tile.columns, tile_depth]),
         TensorDescriptor.from_tensor(out, [tile.rows, out_columns // parts]),
         x.scales, weight.scales, bias, height, width, depth,

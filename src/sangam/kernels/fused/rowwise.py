@@ -72,7 +72,10 @@ def scale_rows(
 
 
 @triton.jit
-def swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def swiglu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     first = tl.program_id(1) * BLOCK
     pairs = 2 * first + tl.arange(0, 2 * BLOCK)
