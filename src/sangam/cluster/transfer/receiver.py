@@ -50,7 +50,7 @@ class KVReceiver:
     def fetch(self, key: Key, pages: list[int]) -> bool:
         """Returns False if the link cannot be used."""
         with self._lock:
-            if self.closed or (self._on_trial and self._channel is None):
+            if self.closed or self._on_trial:
                 return False
             self._wanted[key] = pages
             self._ask([key])
@@ -84,12 +84,13 @@ class KVReceiver:
                 with self._lock:
                     if self.closed:
                         return
-                    self._channel = channel
+                    self._channel, self._on_trial = channel, False
                     self._ask(list(self._wanted))
                 while isinstance(layers := channel.receive(), Layers):
                     self._receive(layers, remote, lane)
         except (OSError, RuntimeError) as error:
-            if self._wanted:
+            # An idle link that was cut matters too, since later requests will do without it.
+            if self._wanted or not (self._on_trial or isinstance(error, ConnectionError)):
                 logger.warning("The KV link to %s:%d failed: %s", *self._address, error)
         finally:
             self._tear_down(lane)
