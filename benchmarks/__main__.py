@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 from benchmarks import serving
@@ -27,20 +28,27 @@ def main():
     parser.add_argument(
         "--models", nargs="+", choices=SHAPES, default=list(SHAPES), help="for the server's parts"
     )
-    parser.add_argument("--output", type=Path, help="a JSON file of the reports, for benchmarks.plot")
+    parser.add_argument("--output", type=Path, help="a JSON file to add the reports to, for benchmarks.plot")
     arguments = parser.parse_args()
-    card, results = serving.nvidia_smi("name"), []
+    card, failed = serving.nvidia_smi("name"), False
+    saved = arguments.output and arguments.output.exists()
+    results = json.loads(arguments.output.read_text())["reports"] if saved else []
     print(f"{card}; baselines, targets and limits are for an H100 80GB HBM3", flush=True)
     for part in arguments.parts:
         if part in ON_THEIR_OWN:
-            subprocess.run([sys.executable, "-m", f"benchmarks.{part}", *ON_THEIR_OWN[part]], check=True)
+            failed |= subprocess.call([sys.executable, "-m", f"benchmarks.{part}", *ON_THEIR_OWN[part]]) != 0
             continue
         for name in arguments.models:
-            getattr(serving, part)(name, results)
+            try:
+                getattr(serving, part)(name, results)
+            except Exception:
+                traceback.print_exc()
+                failed = True
             if arguments.output:
                 arguments.output.write_text(
                     json.dumps({"version": 1, "card": card, "reports": results}, indent=1)
                 )
+    sys.exit(failed)
 
 
 main()

@@ -14,11 +14,11 @@ from sangam.kernels.select import select_kernels
 from sangam.kernels.tables import AttentionWork, PagedKV, Span
 
 PAGE_SIZE = 128
-LAYERS = 8  # taken in turn, so that the L2 cache cannot hold them
+LAYERS = 32  # taken in turn, so that the L2 cache cannot hold them
 FLASHINFER_ON_H100 = {"llada": {1: 24, 8: 91, 32: 340}, "dream": {1: 15, 8: 52, 32: 103}}
 
 
-def microseconds(run_layer, layers=LAYERS, replays=15):
+def microseconds(run_layer, layers=LAYERS, replays=9):
     run_layer(0)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
@@ -39,13 +39,13 @@ def randn(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def problem(spec, kernels, batch, rows, keys):
+def problem(spec, kernels, batch, rows, keys, layers):
     """The arguments of `Kernels.attention`, with pages in random order."""
     pages = batch * -(-keys // PAGE_SIZE)
     table = functional.pad(
         torch.randperm(pages, device="cuda").int().view(batch, -1), (0, 64 - pages // batch)
     )
-    kv = PagedKV(randn(LAYERS, 2, pages, spec.kv_heads, PAGE_SIZE, spec.head_size), table)
+    kv = PagedKV(randn(layers, 2, pages, spec.kv_heads, PAGE_SIZE, spec.head_size), table)
     spans = [Span(slot * rows, rows, slot, keys) for slot in range(batch)]
     tiles = np.zeros(kernels.attention_table_size(batch * rows, batch), np.int32)
     kernels.plan_attention(spans, batch * rows, tiles)
@@ -54,8 +54,9 @@ def problem(spec, kernels, batch, rows, keys):
 
 
 def ours(spec, kernels, batch, rows, keys):
-    queries, work, kv, out = problem(spec, kernels, batch, rows, keys)
-    return microseconds(lambda layer: kernels.attention(queries, work, kv, layer, out))
+    layers = LAYERS if batch == 1 else LAYERS // 4
+    queries, work, kv, out = problem(spec, kernels, batch, rows, keys, layers)
+    return microseconds(lambda layer: kernels.attention(queries, work, kv, layer, out), layers)
 
 
 def cudnn(spec, length):
@@ -74,9 +75,10 @@ def main():
         kernels = select_kernels(spec.heads, spec.kv_heads, spec.head_size, torch.bfloat16, device)
         print(f"{name} on {torch.cuda.get_device_name()}")
         for length in (1824, 3338):
-            print(
-                f"  prefill of {length}: {ours(spec, kernels, 1, length, length):.0f}, cuDNN {cudnn(spec, length):.0f}"
-            )
+            # In turns, since the card's clock falls as it warms.
+            turns = [(ours(spec, kernels, 1, length, length), cudnn(spec, length)) for _ in range(3)]
+            own, peer = map(statistics.median, zip(*turns, strict=True))
+            print(f"  prefill of {length}: {own:.0f}, cuDNN {peer:.0f}")
         for batch, recorded in FLASHINFER_ON_H100[name].items():
             print(
                 f"  decode, batch {batch}: {ours(spec, kernels, batch, 32, 1824):.1f}, FlashInfer {recorded}"

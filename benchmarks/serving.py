@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -22,6 +23,26 @@ def nvidia_smi(query):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
+@contextmanager
+def gpu_busy_share():
+    """The driver's own count of the time in which a kernel ran, less the samples at either end."""
+    command = [
+        "nvidia-smi",
+        "--query-gpu=utilization.gpu",
+        "--format=csv,noheader,nounits",
+        "--id=0",
+        "--loop-ms=250",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sampler:
+        try:
+            yield
+        finally:
+            sampler.terminate()
+        samples = [int(word) for word in sampler.stdout.read().split() if word.isdigit()][8:-2]
+    if samples:
+        print(f"  {'':22}GPU busy {statistics.mean(samples):.1f}% of the run")
+
+
 class Session:
     """One server. Each figure is printed beside what it is to be compared with, and added to `results`."""
 
@@ -35,7 +56,7 @@ class Session:
             BenchSettings(url=self.server.url, scenario=scenario, **settings), log=lambda _: None
         )
         if report.failed or "Traceback" in self.server.log:
-            sys.exit(f"{report.failures}\n{self.server.log}")
+            raise RuntimeError(f"{report.failures}\n{self.server.log}")
         figure, unit = {
             "single": (report.latency_s.p50, "s"),
             "saturate": (report.requests_per_s, "requests/s"),
@@ -69,7 +90,9 @@ def exact(name, results):
     plain = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     with serve(name, results) as session:
         for scenario in ("single", "saturate"):
-            session.run(scenario, notes=[f"plain loop {plain[scenario]:.3f}"])
+            estimated = ", estimated from 4 rows," if scenario == "saturate" else ""
+            with gpu_busy_share():
+                session.run(scenario, notes=[f"plain loop{estimated} {plain[scenario]:.3f}"])
         session.run("open")
         front = psutil.Process(session.server.process.pid)
         processes = [front, *front.children()]
@@ -94,8 +117,9 @@ def curve(name, results):
 def uneven(name, results):
     """Block ends that cannot be foreseen: passes a second should hold within 5%."""
     with serve(name, results, tokens_per_pass="1-3") as session:
-        session.run("single", "single, uneven")
-        session.run("saturate", "saturate, uneven")
+        for scenario in ("single", "saturate"):
+            even = [r["passes_per_s"] for r in results if (r["model"], r["label"]) == (name, scenario)]
+            session.run(scenario, f"{scenario}, uneven", [f"even {rate:.1f}/s" for rate in even[-1:]])
 
 
 def other_pair(name, results):

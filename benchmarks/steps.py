@@ -23,6 +23,13 @@ from sangam.engine.startup import load
 from sangam.models.checkpoint import open_checkpoint
 
 LIBRARY_GEMMS = ("nvjet", "gemm", "cutlass", "splitK")
+SETTLING_STEPS = 14  # until then a saturated worker runs mostly prefills
+
+
+def run(loop, steps):
+    for _ in range(steps):
+        loop.step()
+    torch.cuda.synchronize()
 
 
 class Worker:
@@ -46,27 +53,23 @@ class Worker:
             loop.commands.put(Prefill(index, 0, RequestState.begin(prompt, decoding)))
         return loop
 
-    def seconds(self, scenario, steps, **fields):
-        loop, began = self.start(scenario, **fields), time.perf_counter()
-        while loop.steps < steps and loop.step():
-            pass
-        torch.cuda.synchronize()
-        return time.perf_counter() - began
-
     def temperature_cost(self, scenario, steps):
         """Greedy, sampled, sampled, greedy: the order cancels the card's drift as it warms."""
-        times = [self.seconds(scenario, steps, temperature=heat) for heat in (0.0, 1.0, 1.0, 0.0)]
+        times = []
+        for temperature in (0.0, 1.0, 1.0, 0.0):
+            loop = self.start(scenario, temperature=temperature)
+            run(loop, SETTLING_STEPS)
+            began = time.perf_counter()
+            run(loop, steps)
+            times.append(time.perf_counter() - began)
         extra = 100 * ((times[1] + times[2]) / (times[0] + times[3]) - 1)
         print(f"  {scenario}, temperature 1 against greedy: {extra:+.1f}% (target: at most +3%)", flush=True)
 
-    def breakdown(self, scenario, skip, steps):
+    def breakdown(self, scenario, steps):
         loop = self.start(scenario)
-        for _ in range(skip):
-            loop.step()
+        run(loop, SETTLING_STEPS)
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            for _ in range(steps):
-                loop.step()
-            torch.cuda.synchronize()
+            run(loop, steps)
         events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
         times, busy_until = Counter(), min(event.time_range.start for event in events)
         for event in sorted(events, key=lambda event: event.time_range.start):
@@ -75,7 +78,11 @@ class Worker:
             times["idle"] += max(start - busy_until, 0)
             times[name] += max(end - max(start, busy_until), 0)
             busy_until = max(busy_until, end)
-        shares = (f"{name} {100 * us / times.total():.1f}%" for name, us in times.most_common(11))
+        shares = (
+            f"{name} {100 * us / times.total():.1f}%"
+            for name, us in times.most_common()
+            if us > times.total() / 2000
+        )
         print(
             f"  {scenario}, {steps} steps of {times.total() / steps / 1000:.2f} ms: {', '.join(shares)}",
             flush=True,
@@ -88,9 +95,9 @@ def main():
     for name in parser.parse_args().models:
         worker = Worker(name)
         print(f"{name} on {torch.cuda.get_device_name()}")
-        worker.breakdown("single", skip=16, steps=32)
-        worker.breakdown("saturate", skip=16, steps=32)
-        worker.temperature_cost("saturate", steps=8)
+        worker.breakdown("single", steps=32)
+        worker.breakdown("saturate", steps=16)
+        worker.temperature_cost("saturate", steps=6)
         worker.temperature_cost("single", steps=48)
         del worker
         gc.collect()

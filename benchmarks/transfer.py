@@ -47,6 +47,7 @@ def main():
     pipe, other_end = multiprocessing.Pipe()
     sender = multiprocessing.get_context("spawn").Process(target=send, args=(other_end,), daemon=True)
     sender.start()
+    other_end.close()
     reports = queue.SimpleQueue()
     pool, transfers = endpoint(2, reports.put)
     expected = random_pool(SHAPES["llada"].spec, 1)[:, :, SOURCE_PAGES]
@@ -60,8 +61,9 @@ def main():
         assert reports.get(timeout=60).succeeded
         times.append(1000 * (time.perf_counter() - began))
         assert torch.equal(pool[:, :, TARGET_PAGES], expected)
+    transport = transfers.receivers[0].transport
     print(
-        f"{expected.nbytes / 2**30:.2f} GiB by {transfers.receivers[0].transport} on {torch.cuda.get_device_name()}: "
+        f"{expected.nbytes / 2**30:.2f} GiB by {transport} on {torch.cuda.get_device_name()}: "
         f"median {statistics.median(times[1:]):.2f} ms, worst {max(times[1:]):.2f} ms of {REPEATS}; "
         f"the first, which opens the link, {times[0]:.0f} ms"
     )

@@ -1,5 +1,6 @@
 """What only a GPU can show: bfloat16 accuracy, graphs, syncs and memory."""
 
+import gc
 import json
 import random
 from pathlib import Path
@@ -34,7 +35,8 @@ def logit_errors(model, sequences, **options):
         view.copy_(rounded[name])
     fused, plain, exact = (torch.cat([engine.logits(ids) for ids in sequences]) for engine in engines)
     errors = [float((logits - exact).norm() / exact.norm()) for logits in (fused, plain)]
-    print(f"\nbfloat16 logit error of {model}: fused {errors[0]:.5f}, plain {errors[1]:.5f}")
+    spec = engines[0].spec
+    print(f"\nbfloat16 error, {spec.hidden_size} wide: fused {errors[0]:.5f}, plain {errors[1]:.5f}")
     return errors
 
 
@@ -82,3 +84,29 @@ def test_the_largest_steps_allocate_no_activations(tmp_path):
 def test_too_little_memory_is_named():
     with pytest.raises(ConfigError, match=r"too little memory.*--gpu-memory-utilization"):
         Engine(CONFIGS / "llada-8b-instruct", "cuda", load_format="dummy", gpu_memory_utilization=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"enforce_eager": True, "quantization": "fp8"}], ids=["graphs", "eager-fp8"]
+)
+def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, options):
+    import triton
+
+    for kernel in gc.get_objects():
+        if issubclass(type(kernel), triton.JITFunction):
+            kernel.device_caches.clear()
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    engine = Engine(
+        two_layers_of("dream-7b-instruct", tmp_path), "cuda", load_format="dummy", dtype="auto", **options
+    )
+    assert compiled
+    compiled.clear()
+    for length in (1, 45, 130, 301, 777, 2500):
+        engine.run(
+            [
+                ([1] * length, Decoding(96, 96, 48, steps=4, cache=cache, temperature=1))
+                for cache in ("dual", "prefix")
+            ]
+        )
+    assert compiled == []

@@ -97,3 +97,18 @@ def test_fp8_logits(model, device):
     # Sums in another order tip a few roundings, and each tips more in the next layer.
     assert (actual - rounded).norm() < 0.8 * cost
     assert (actual - exact).norm() < 1.25 * cost
+
+
+@each_device
+def test_many_rebuilds_beside_one_small_pass(device):
+    """There are then more passes than candidates, and a graph's tables must hold them all."""
+    engine = Engine("tiny-llada", device)
+    states = [RequestState.begin([1, 2], Decoding(2, 2, 1, reuse_prompt=True)) for _ in range(41)]
+    for state in states[1:]:
+        state.commit([0], [5])
+    for state in states:
+        engine.submit(state)
+    engine.drain()
+    expected = engine.run([([1, 2], Decoding(2, 2, 1, reuse_prompt=True))])[0].canvas
+    assert states[0].canvas == expected
+    assert {(state.finish_reason, *state.canvas) for state in states[1:]} == {("length", *states[1].canvas)}

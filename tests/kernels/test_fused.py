@@ -164,8 +164,14 @@ HEAD_SHAPES = [(32, 32, 128), (28, 4, 128), (4, 2, 64)] if ON_GPU else [(2, 2, 3
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), HEAD_SHAPES)
 @pytest.mark.parametrize(
     ("dtype", "hopper", "page_size"),
-    [(HALF, True, 128), (HALF, True, 16), (HALF, False, 256), (torch.float32, False, 64)],
-    ids=["tma", "small-pages", "without-tma", "float32"],
+    [
+        (HALF, True, 128),
+        (torch.float16, True, 256),
+        (HALF, True, 16),
+        (HALF, False, 256),
+        (torch.float32, False, 64),
+    ],
+    ids=["tma", "float16", "small-pages", "without-tma", "float32"],
 )
 def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
     kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 4)

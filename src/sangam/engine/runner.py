@@ -60,8 +60,8 @@ class Runner:
         self._trunk.run(step, rows, may_replay=not streamed)
         if after_kv is not None and not streamed:
             after_kv(self.model.spec.layers - 1)
-        if candidates:
-            self._head.run(step, candidates)
+        if candidates:  # a pass without any still takes a row of the table of passes
+            self._head.run(step, max(candidates, len(step.passes)))
 
         committed = self._committed[:candidates]
         if not committed.is_cuda:
@@ -76,14 +76,19 @@ class Runner:
         progress("warming up the kernels")
         longest = self._capacity.max_length if self._choice.is_cuda else 2
         self.launch(self._example(longest)).wait()
+        if not self._choice.is_cuda:
+            return
+        sizes = [size for size in GRAPH_SIZES if size <= self._capacity.step_rows]
         if graphs and self.model.kernels.capturable:
-            sizes = [size for size in GRAPH_SIZES if size <= self._capacity.step_rows]
             progress(f"capturing CUDA graphs of {len(sizes)} sizes")
             gc.collect()  # freeing an old graph during a capture would spoil it
             for size in sizes:
                 for part in (self._trunk, self._head):
                     part.capture(size, min(size, self._capacity.seats), self._example(2))
-            self.launch(self._example(2)).wait()
+        else:
+            for size in sizes:
+                self._trunk.run(self._example(2), size)
+        self.launch(self._example(2)).wait()
 
     def _example(self, length: int) -> Step:
         """A prefill in the first slot and pages, which no request holds yet."""

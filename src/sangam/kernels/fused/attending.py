@@ -88,7 +88,7 @@ class Attention:
 
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         pool = hopper_attention.describe_pool(kv.pool.view(-1, head_size), self.tiling.wide.keys)
-        hopper_attention.attend[self._gpu.processors,](
+        hopper_attention.attend_wide[self._gpu.processors,](
             queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles,
             self._scale, kv.page_table.shape[1], kv_heads, self.tiling.group, page_size, _RING_SLOTS,
             num_warps=4, maxnreg=168, enable_fp_fusion=True,  # 168 registers for each of its 384 threads

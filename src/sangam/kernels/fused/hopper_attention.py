@@ -192,7 +192,7 @@ def _compute(
 
 
 @gluon.jit(do_not_specialize=["key_rows", "value_rows"])
-def attend(
+def attend_wide(
     queries: gl.tensor,
     query_stride: gl.tensor,
     out: gl.tensor,
