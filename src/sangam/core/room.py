@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sangam.core.policies import keys_in_block, widest_decode
 from sangam.core.state import RequestState
 
-_USUAL_BLOCK = 32
+USUAL_BLOCK = 32
 
 
 class Need(NamedTuple):
@@ -29,7 +29,7 @@ class Capacity:
     @property
     def decode_rows(self) -> int:
         """The most rows that decodes may add up to, since one decode can span a whole canvas."""
-        return max(self.token_budget, self.max_length, _USUAL_BLOCK * self.seats)
+        return max(self.token_budget, self.max_length, USUAL_BLOCK * self.seats)
 
     @property
     def step_rows(self) -> int:

@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sangam.core.room import USUAL_BLOCK
 from sangam.kernels.fused import attention
 from sangam.kernels.fused.gpu import GPU
 from sangam.kernels.fused.tiling import MAX_PARTS, TileShape, Tiling
@@ -50,7 +51,9 @@ class Attention:
             else:
                 programs = rows * tiling.group // tiling.wide.rows + 4
                 self._attend(queries, wide, programs, tiling.wide, kv, layer, out, splits=False)
-        programs = min(rows * tiling.group // tiling.narrow.rows + tiling.parts, 8 * tiling.parts)
+        # One program for each tile of the usual decodes, so that the GPU balances them; others take several.
+        usual_tiles = rows // USUAL_BLOCK * triton.cdiv(USUAL_BLOCK * tiling.group, tiling.narrow.rows)
+        programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts)
         self._attend(queries, narrow, programs, tiling.narrow, kv, layer, out, splits=True)
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
         attention.merge[programs, kv_heads, tiling.narrow.rows // _MERGE_SLICE](
@@ -91,7 +94,8 @@ class Attention:
         hopper_attention.attend_wide[self._gpu.processors,](
             queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles,
             self._scale, kv.page_table.shape[1], kv_heads, self.tiling.group, page_size, _RING_SLOTS,
-            num_warps=4, maxnreg=168, enable_fp_fusion=True,  # 168 registers for each of its 384 threads
+            num_warps=4, maxnreg=168,  # registers for each of its 384 threads
+            enable_fp_fusion=True, launch_pdl=True,
         )  # fmt: skip
 
 

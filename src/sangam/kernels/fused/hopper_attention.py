@@ -25,6 +25,7 @@ _load_tile_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_
 
 _GROUP_ROWS = gl.constexpr(64)
 _TILE_ROWS = gl.constexpr(128)
+_AWAIT_INPUTS = gl.constexpr("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
 _LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
 
 
@@ -219,6 +220,8 @@ def attend_wide(
         mbarrier.init(filled.index(slot), count=1)
         mbarrier.init(emptied.index(slot), count=2)
     fence_async_shared()
+    # As `launching.await_inputs` does. The other warps start only after this.
+    gl.inline_asm_elementwise(_AWAIT_INPUTS, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
     ring = (blocks, filled, emptied)
     UPPER: gl.constexpr = 0
     LOWER: gl.constexpr = 1
