@@ -110,6 +110,11 @@ def test_async_llm_streams_and_cancels():
     asyncio.run(main())
 
 
+def test_a_default_canvas_that_no_request_could_use_is_refused_at_the_start():
+    with pytest.raises(ConfigError, match="--gen-length"):
+        LLM(device="cpu", max_model_len=64, gen_length=64)
+
+
 SCRIPT = """
 import sys
 import psutil

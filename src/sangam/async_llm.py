@@ -111,12 +111,13 @@ class AsyncLLM:
                 "demo is a toy model that knows only a few prompts, such as 'Tell a story about Mia the "
                 "cat.' For real replies, name a real model, such as GSAI-ML/LLaDA-8B-Instruct."
             )
+        self._usable_limits(self._loaded)  # before the wait for the weights
         await self._loaded.cluster.start()
-        self._limits = Limits(
-            max_length=self._loaded.cluster.max_length,
-            max_default_gen_length=self._max_default_gen_length,
-            stop_ids=self._loaded.vocabulary.stop_ids,
-        )
+        try:
+            self._limits = self._usable_limits(self._loaded)  # the KV pool may have lowered them
+        except ConfigError:
+            await self._loaded.cluster.close()
+            raise
 
     async def close(self) -> None:
         """Fail the requests that are left and stop the workers."""
@@ -208,6 +209,21 @@ class AsyncLLM:
         if self._loaded is None or self._limits is None:
             raise UnavailableError("the model is still loading")
         return self._loaded
+
+    def _usable_limits(self, loaded: _Loaded) -> Limits:
+        limits = Limits(
+            max_length=loaded.cluster.max_length,
+            max_default_gen_length=self._max_default_gen_length,
+            stop_ids=loaded.vocabulary.stop_ids,
+        )
+        try:
+            resolve(self.defaults, 1, limits)
+        except RequestError:
+            raise ConfigError(
+                f"the default canvas leaves no room for a prompt within {limits.max_length} tokens: lower "
+                "--gen-length or --block-length, or raise --max-model-len or --kv-cache-tokens"
+            ) from None
+        return limits
 
     def _plan(self, prompts: list[list[int]], params: ParamsForEach, prompt_param: str) -> list[_Plan]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)

@@ -83,7 +83,7 @@ def test_rows_too_long_for_the_server_fail_alone(bench, trace):
 
 
 def test_a_run_in_which_nothing_completes_is_reported_and_fails(bench):
-    done = bench("--scenario", "saturate", "--json")
+    done = bench("--rate", 0.001, "--json")  # its arrivals would take hours
     report = json.loads(done.stdout)
     assert (done.returncode, report["failed"], report["latency_s"]["mean"]) == (1, 64, None)
     assert "--max-model-len" in done.stderr.splitlines()[-1]

@@ -59,6 +59,8 @@ class FakeCluster:
                 continue
             if worker.inbox:
                 events.append(partial(self._deliver_command, worker))
+            if id in self.router.workers and self.router.workers[id].doubted:
+                events.append(partial(self.router.heard_from, id))
             if not worker.idle:
                 events.append(partial(self._step, worker))
             for key, (sender, _) in worker.fetches.items():

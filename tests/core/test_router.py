@@ -346,6 +346,17 @@ def test_a_suspect_has_a_worker_to_itself_until_it_ends_a_block():
     assert (placed(), rig.keeps(worker)) == ([first, second, newcomer, first, second], "all")
 
 
+def test_workers_that_die_together_do_not_use_up_a_requests_retries():
+    rig = Rig("8C")
+    request = rig.submit()
+    while (worker := rig.latest(request)[0]) in rig.router.workers:
+        assert not rig.router.lose_worker(worker)
+    assert rig.router.jobs[request].faults == FAULTS_BEFORE_QUARANTINE
+    survivor = max(rig.router.workers)
+    rig.router.heard_from(survivor)
+    assert rig.latest(request)[0] == survivor
+
+
 def test_a_request_is_given_up_only_for_deaths_within_one_block():
     rig = Rig("1C")
     request = rig.submit()

@@ -1,6 +1,7 @@
 import math
 from dataclasses import fields
 
+import numpy
 import pytest
 
 from sangam.core.errors import ConfigError
@@ -42,9 +43,13 @@ def test_tokens_per_pass_must_be_a_count_or_a_range(text):
         Settings(load_format="dummy", tokens_per_pass=text)
 
 
-@pytest.mark.parametrize(("text", "commits"), [("2", (2, 2)), ("1-3", (1, 3))])
+@pytest.mark.parametrize(("text", "commits"), [("2", (2, 2)), (2, (2, 2)), ("1-3", (1, 3))])
 def test_tokens_per_pass(text, commits):
     assert Settings(load_format="dummy", tokens_per_pass=text).forced_commits == commits
+
+
+def test_numpy_integers_become_plain_ones():
+    assert type(Settings(token_budget=numpy.int64(64)).token_budget) is int
 
 
 def test_the_cluster_token_is_never_printed():

@@ -5,6 +5,7 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from sangam.bench.client import Client, connect, printable
 from sangam.bench.load import send_on_schedule, send_one_by_one
@@ -36,6 +37,8 @@ async def _run(settings: BenchSettings, requests: Sequence[Request], log: Log) -
                 f"{too_long} of {len(requests)} requests will fail: they need up to {longest} tokens, "
                 f"and the server's --max-model-len is {limit}"
             )
+        if too_long == len(requests):  # none will be sent, so there are no arrivals to wait for
+            requests = [replace(request, arrival_s=0.0) for request in requests]
         log(f"Warming up {printable(client.model.id)} at {client.url}")
         for failure in count_failures(await send_on_schedule(plan_warm_up(requests), client.complete)):
             log(f"Warm-up failed: {failure.count} x {failure.cause}")

@@ -14,7 +14,7 @@ from sangam.cluster.departures import Departures
 from sangam.cluster.generation import Generation
 from sangam.cluster.launch import Launcher, LocalLauncher
 from sangam.cluster.members import Member, Members
-from sangam.cluster.messages import Accepted, Draining, PeerGone, Ready, Refused, Welcome
+from sangam.cluster.messages import Accepted, Draining, Heartbeat, PeerGone, Ready, Refused, Welcome
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.wire import is_wildcard
 from sangam.core.decoding import Decoding
@@ -93,6 +93,10 @@ class Cluster:
         self._serving = self._members.open_to_joins = True
         if settings.cluster_token:
             logger.info("Workers can join at %s:%d", settings.cluster_host, port)
+        elif settings.cluster_port:
+            logger.warning("No worker can join on --cluster-port, because there is no --cluster-token")
+        if self.max_length < self._checkpoint.max_model_len:
+            logger.warning("The KV pool limits a request to %d tokens (--kv-cache-tokens)", self.max_length)
 
     async def close(self) -> None:
         self._serving = False
@@ -169,6 +173,8 @@ class Cluster:
                     self._end(message.request, None)
             case Started() | Fetched():
                 self._router.report(member.id, message)
+            case Heartbeat():
+                self._router.heard_from(member.id)
             case Ready():
                 self._admit(member, message)
             case Draining() if member.state == "ready":
@@ -220,7 +226,9 @@ class Cluster:
     def _bury(self, member: Member) -> None:
         if self._starting and not self._starting.done():
             cause = member.cause_of_death.removeprefix("could not start: ")
-            named = cause if cause != member.cause_of_death else f"worker {member.id} {cause} during start-up"
+            named = (
+                cause if cause != member.cause_of_death else f"during start-up, worker {member.id} {cause}"
+            )
             self._starting.set_exception(ConfigError(named))
         worker = self._router.workers.get(member.id)
         if self._serving and worker is not None and worker.draining and not worker.requests:

@@ -121,11 +121,10 @@ async def run_worker_process(options: WorkerOptions, token: str) -> str:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
-    return (
-        f"exited with status {status}"
-        if status >= 0
-        else f"was ended by a signal ({signal.strsignal(-status)})"
-    )
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", perhaps for lack of host memory" if -status == signal.SIGKILL else ""
+    return f"was ended by a signal ({signal.strsignal(-status)}){hint}"
 
 
 async def _count_gpus() -> int:

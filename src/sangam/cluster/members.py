@@ -1,6 +1,7 @@
 """The front process's end of the control plane: who is in the cluster, and whether they are alive."""
 
 import asyncio
+import contextlib
 import hmac
 import itertools
 import logging
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 CODEC = Codec(messages, routing_messages)
 _HELLO_TIMEOUT = 10.0
+_EXIT_STATUS_TIMEOUT = 5.0
 _LOADING_SILENCE = 300.0  # importing and compiling can keep the heartbeat's thread from running
 _GPU_STEP_TIMEOUT = 60.0
 _CPU_STEP_TIMEOUT = 1800.0
@@ -148,6 +150,8 @@ class Members:
     async def close(self) -> None:
         if self._server is not None:
             self._server.close()
+        for member in self.by_id.values():
+            member.dead.set()
         for writer in self._connections.values():
             writer.transport.abort()
         await asyncio.gather(*self._connections)
@@ -167,7 +171,10 @@ class Members:
                 for message in await read_frame(reader, CODEC):
                     self._receive(member, message)
         except OSError:
-            pass
+            if member is not None and member.launched and member.ready is None:
+                # It holds no requests, so there is time for its exit status, which says more.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(member.dead.wait(), _EXIT_STATUS_TIMEOUT)
         except Exception as error:
             logger.exception("A worker's message could not be handled")
             cause = f"sent a message that could not be handled ({error!r})"
@@ -191,7 +198,7 @@ class Members:
 
     def _objection(self, hello: Hello) -> str | None:
         if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
-            return "its cluster token is wrong"
+            return "its cluster token is wrong, or the server has no --cluster-token"
         if hello.protocol != PROTOCOL:
             return f"it speaks protocol version {hello.protocol}, and the server {PROTOCOL}"
         if hello.launch is None:
@@ -210,6 +217,7 @@ class Members:
                 if steps != member.steps or not busy:
                     member.stepped_at = member.heard_at
                 member.steps, member.free_pages = steps, free_pages
+                self._on_message(member, message)
             case Loading(progress):
                 logger.info("Worker %d: %s", member.id, progress)
             case Failed(reason):

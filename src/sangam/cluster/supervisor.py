@@ -24,13 +24,15 @@ async def supervise(launcher: Launcher, options: WorkerOptions, token: str, memb
         member = members.add(options.role, launched=True)
         process = asyncio.create_task(launcher.run(replace(options, launch=member.id), token))
         death = asyncio.create_task(member.dead.wait())
+        ending = "was killed"
         try:
             await asyncio.wait([process, death], return_when=asyncio.FIRST_COMPLETED)
             # Its last words and its exit race each other; either may name the cause.
             await asyncio.wait([process, death], timeout=_EXIT_GRACE)
             if process.done():
                 error = process.exception()
-                members.remove(member, f"could not be launched: {error}" if error else process.result())
+                ending = f"could not be launched: {error}" if error else process.result()
+                members.remove(member, ending)
         finally:
             for task in (process, death):
                 task.cancel()
@@ -41,6 +43,6 @@ async def supervise(launcher: Launcher, options: WorkerOptions, token: str, memb
         stable = member.ready_at is not None and time.monotonic() - member.ready_at > _STABLE_AFTER
         delay = _FIRST_DELAY if stable else min(2 * delay, _LONGEST_DELAY)
         if members.open_to_joins:  # before that, a death ends the start-up
-            logger.info("Replacing worker %d in %g s", member.id, delay)
+            logger.info("Replacing worker %d in %g s; it %s", member.id, delay, ending)
         await asyncio.sleep(delay)
         del members.by_id[member.id]

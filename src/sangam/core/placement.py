@@ -27,6 +27,7 @@ class Worker:
     requests: set[int] = field(default_factory=set)
     draining: bool = False
     quarantined: int | None = None  # a suspect request that has this worker to itself
+    doubted: bool = False  # not heard from since another worker died, perhaps along with it
     keep: Keep | None = None  # what it was last told
     last_chosen: int = 0
 
@@ -78,7 +79,8 @@ class Placement:
         return self._choose(near or candidates, lambda worker: (worker.held, worker.outstanding))
 
     def for_suspect(self) -> Worker | None:
-        return next((worker for worker in self.serving if not worker.requests), None)
+        """An empty worker that is known to be alive, or the suspect would be blamed for its death too."""
+        return next((worker for worker in self.serving if not (worker.requests or worker.doubted)), None)
 
     def _least_loaded(self, pool: list[Worker], need: Need) -> Worker | None:
         under = [worker for worker in pool if worker.outstanding < self._threshold and worker.has_room(need)]

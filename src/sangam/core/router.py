@@ -101,9 +101,17 @@ class Router:
                 self._send(id, Stop())
             self._workers_changed()
 
+    def heard_from(self, id: int) -> None:
+        """A heartbeat arrived."""
+        if id in self.workers and self.workers[id].doubted:
+            self.workers[id].doubted = False
+            self._dispatch()
+
     def lose_worker(self, id: int) -> list[int]:
         """Replay the worker's requests. Returns those that are given up for killing workers."""
         worker = self.workers.pop(id)
+        for other in self.workers.values():
+            other.doubted = True
         jobs = [self.jobs[request] for request in worker.requests]
         for job in jobs:
             job.deaths += 1

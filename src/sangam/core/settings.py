@@ -3,9 +3,10 @@
 # ruff: noqa: RUF009 (`_setting` returns a field, not a shared default)
 
 import math
+import operator
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, SupportsIndex, get_args, get_origin
 
 from sangam.core.errors import ConfigError
 from sangam.core.layout import MAX_WORKERS, parse_layout
@@ -47,7 +48,7 @@ class Settings:
     )
     gpu_memory_utilization: float = _setting(0.92, "The share of a GPU's memory to use.", (0.001, 1))
     kv_cache_tokens: int | None = _setting(
-        None, "A worker's KV pool, rounded up to whole pages. By default, what memory allows.", (1, 2**31)
+        None, "A worker's KV pool, rounded up to whole pages. By default, what memory allows.", (2, 2**31)
     )
     page_size: int = _setting(128, "Tokens in a KV page; a power of two.", (1, 4096))
     enforce_eager: bool = _setting(False, "Do not use CUDA graphs.")
@@ -96,7 +97,11 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        if type(self.tokens_per_pass) is int:
+            object.__setattr__(self, "tokens_per_pass", str(self.tokens_per_pass))
         for setting in fields(self):
+            if isinstance(value := getattr(self, setting.name), SupportsIndex) and type(value) is not bool:
+                object.__setattr__(self, setting.name, operator.index(value))  # such as NumPy's integers
             _check(setting.name, getattr(self, setting.name), setting.type, setting.metadata.get("between"))
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise ConfigError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
