@@ -87,3 +87,18 @@ class Fetched:
 
 
 Report = Started | Passed | Fetched
+
+
+@dataclass(slots=True)
+class Stepped:
+    """One step, for accounting only. It comes just before that step's `Passed` reports."""
+
+    seconds: float
+    prefills: list[int]  # requests
+    decodes: list[int]  # likewise, less those whose result was discarded
+    prefill_rows: int = 0
+    decode_rows: int = 0
+    tokens: int = 0  # committed
+    deficit: int = 0
+    waiting: int = 0  # prefills left in the Batcher
+    ended_at: float = 0.0  # by the worker's own clock
