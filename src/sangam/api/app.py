@@ -7,9 +7,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from sangam.api.completions import ChatWriter, CompletionWriter
-from sangam.api.errors import UnknownModelError
-from sangam.api.fields import Options, parse_options, parse_switch
+from sangam.api.answering import CHAT, COMPLETIONS, check_model, start_answer
+from sangam.api.fields import parse_switch
 from sangam.api.transport import (
     EventStream,
     JsonResponse,
@@ -19,11 +18,9 @@ from sangam.api.transport import (
     unless_disconnected,
 )
 from sangam.async_llm import AsyncLLM
-from sangam.core.errors import OverloadedError, RequestError, SangamError, UnavailableError
+from sangam.core.errors import RequestError, SangamError, UnavailableError
 from sangam.text.checks import quote
-from sangam.text.prompts import split_prompts
 
-MAX_CHOICES = 1024  # prompts times n, in one request
 _CLIENT_CLOSED_REQUEST = 499  # nginx's code; nobody is left to read it
 
 
@@ -32,8 +29,8 @@ def create_app(llm: AsyncLLM, model_name: str, api_key: str | None = None) -> Fa
     # FastAPI's documentation pages load scripts from other sites.
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)
     routes = _Routes(llm, model_name)
-    app.add_route("/v1/chat/completions", routes.chat_completions, ["POST"])
-    app.add_route("/v1/completions", routes.completions, ["POST"])
+    app.add_route(CHAT, routes.chat_completions, ["POST"])
+    app.add_route(COMPLETIONS, routes.completions, ["POST"])
     app.add_route("/v1/models", routes.models, ["GET"])
     app.add_route("/v1/models/{model:path}", routes.model, ["GET"])
     app.add_route("/tokenize", routes.tokenize, ["POST"])
@@ -63,29 +60,16 @@ class _Routes:
         self._created = int(time.time())
 
     async def chat_completions(self, request: Request) -> Response:
-        body = await self._read(request, required="messages")
-        options = parse_options(body, "messages", self._llm.defaults)
-        prompt_ids = await self._llm.encoder.encode_chat(body["messages"], self._llm.max_length)
-        return await self._answer(request, [prompt_ids], "messages", options, ChatWriter)
+        return await self._answer(request, CHAT)
 
     async def completions(self, request: Request) -> Response:
-        body = await self._read(request, required="prompt")
-        options = parse_options(body, "prompt", self._llm.defaults)
-        prompts = split_prompts(body["prompt"])
-        if not prompts:
-            raise RequestError("the prompt is empty", "prompt")
-        if (choices := len(prompts) * (options.params.n or 1)) > MAX_CHOICES:
-            raise RequestError(
-                f"the prompts and `n` ask for {choices} choices; the limit is {MAX_CHOICES}", "prompt"
-            )
-        encoded = await self._llm.encoder.encode(prompts, self._llm.max_length)
-        return await self._answer(request, encoded, "prompt", options, CompletionWriter)
+        return await self._answer(request, COMPLETIONS)
 
     async def models(self, request: Request) -> Response:
         return JsonResponse({"object": "list", "data": [self._model_entry()]})
 
     async def model(self, request: Request) -> Response:
-        self._check_model(request.path_params["model"])
+        check_model(request.path_params["model"], self._model_name)
         return JsonResponse(self._model_entry())
 
     async def tokenize(self, request: Request) -> Response:
@@ -111,56 +95,20 @@ class _Routes:
     async def cluster(self, request: Request) -> Response:
         return JsonResponse(self._llm.status())
 
-    async def _answer(
-        self,
-        request: Request,
-        prompts: list[list[int]],
-        prompt_param: str,
-        options: Options,
-        writer_class: type[CompletionWriter],
-    ) -> Response:
-        writer = writer_class(self._model_name, options, prompt_tokens=sum(map(len, prompts)))
-        try:
-            submission = self._llm.submit(prompts, options.params, prompt_param)
-        except OverloadedError:
-            n = options.params.n or 1
-            self._require_admissible(len(prompts) * n, "n" if n > 1 else prompt_param)
-            raise
-        if options.stream:
-            return EventStream(writer.chunks(submission), on_close=submission.cancel)
-        with submission:
-            return JsonResponse(
-                writer.whole(await unless_disconnected(request.receive, submission.replies()))
-            )
-
-    def _require_admissible(self, choices: int, param: str) -> None:
-        """Retrying is futile if the choices outnumber all seats, or overflowed a whole and idle cluster."""
-        status, settings = self._llm.status(), self._llm.settings
-        workers = status["workers"]
-        whole = bool(workers) and all(worker["state"] == "ready" for worker in workers)
-        idle = not (status["pending"] or status["active"])
-        if (whole and idle) or choices > settings.max_pending + len(workers) * settings.max_num_seqs:
-            raise RequestError(
-                f"{choices} choices are more than this server can hold at once, on its workers and in its "
-                f"queue of {settings.max_pending} (--max-pending): split the request",
-                param,
-                "too_many_choices",
-            )
+    async def _answer(self, request: Request, route: str) -> Response:
+        answer = await start_answer(self._llm, self._model_name, route, await read_object(request))
+        request.state.outcome = answer.outcome  # for middleware, which reads it once the response has ended
+        if answer.outcome.stream:
+            return EventStream(answer.events(), on_close=answer.cancel)
+        with answer:
+            return JsonResponse(await unless_disconnected(request.receive, answer.whole()))
 
     async def _read(self, request: Request, required: str | None = None) -> dict[str, Any]:
         body = await read_object(request)
-        self._check_model(body.get("model", ""))
+        check_model(body.get("model", ""), self._model_name)
         if required is not None and required not in body:
             raise RequestError(f"`{required}` is required", required)
         return body
-
-    def _check_model(self, name: object) -> None:
-        if not isinstance(name, str):
-            raise RequestError(f"`model` must be a string, not {quote(name)}", "model")
-        if name not in ("", self._model_name):
-            raise UnknownModelError(
-                f"the model {quote(name)} does not exist; this server has {self._model_name!r}", "model"
-            )
 
     def _model_entry(self) -> dict[str, Any]:
         return {

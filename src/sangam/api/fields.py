@@ -7,6 +7,8 @@ from sangam.core.errors import RequestError
 from sangam.params import SamplingParams
 from sangam.text.checks import quote
 
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
 _SAMPLING = frozenset(item.name for item in fields(SamplingParams))
 _ENVELOPE = frozenset({"model", "stream", "stream_options"})
 # These never change a reply.
