@@ -3,7 +3,8 @@ import math
 import pytest
 
 from sangam.bench import BenchSettings
-from sangam.bench.scenarios import Request, plan_requests, plan_warm_up
+from sangam.bench.load import Request
+from sangam.bench.scenarios import plan_requests, plan_warm_up
 from sangam.core.errors import ConfigError
 
 
@@ -50,7 +51,6 @@ def test_warm_up_is_no_longer_than_the_shortest_request():
         ({"rate": 0}, "--rate must be above 0"),
         ({"rate": math.nan}, "--rate must be above 0"),
         ({"requests": 0}, "--requests must be between"),
-        ({"requests": 5000}, "only 4032 rows"),
         ({"gen_length": -1}, "--gen-length must be between"),
         ({"seed": -1}, "--seed must be 0 or more"),
     ],

@@ -1,9 +1,8 @@
-import math
 import re
 
 import pytest
 
-from sangam.bench.trace import Row, read_trace, schedule
+from sangam.bench.trace import Row, read_trace
 from sangam.core.errors import ConfigError
 
 HEADER = "arrival_s,prompt_tokens,output_tokens\n"
@@ -17,7 +16,7 @@ def read(tmp_path):
     def write_and_read(content):
         path = tmp_path / "trace.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path)
+        return read_trace(path).rows
 
     return write_and_read
 
@@ -86,14 +85,3 @@ def test_a_bad_trace_names_the_line_and_the_cause(read, content, message):
 def test_a_missing_trace_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.csv.*No such file"):
         read_trace(tmp_path / "absent.csv")
-
-
-@pytest.mark.parametrize(("rate", "arrivals"), [(None, [0, 1, 4]), (2, [0, 0.25, 1]), (math.inf, [0, 0, 0])])
-def test_arrivals_start_at_zero_and_follow_the_rate(rate, arrivals):
-    rows = [Row(1_700_000_000 + offset, 10, 10) for offset in (0, 1, 4)]
-    assert [row.arrival_s for row in schedule(rows, rate)] == arrivals
-
-
-def test_simultaneous_rows_cannot_be_given_a_rate():
-    with pytest.raises(ConfigError, match="same time"):
-        schedule([Row(3, 10, 10)] * 2, 1)

@@ -1,7 +1,55 @@
-"""Load for a running server, and the report on it: `run_bench(BenchSettings(url=...))`."""
+"""Load for a running server, and the report on it: `run_bench(BenchSettings(url=...))`.
 
-from sangam.bench.report import Report
-from sangam.bench.run import run_bench
-from sangam.bench.settings import BenchSettings
+Only `run`, `client` and `dialects` know of HTTP. The rest serves anything that can turn requests into
+outcomes, such as the simulator:
 
-__all__ = ["BenchSettings", "Report", "run_bench"]
+    load = Load(LoadSettings(workload="arxiv"))                  # load.py, settings.py
+
+    def measure(rate: float | None) -> Report:
+        outcomes = [...for request in load.requests(rate)]       # outcome.py
+        return summarize(outcomes, load, model="llada-8b")       # report.py
+
+    result = explore(measure, load.settings, SweepSettings())    # sweep.py: one run, a sweep or a search
+    Outputs(output_html="report.html").write(result)             # outputs.py
+
+`sangam.cli.load` has the flags for all three kinds of settings.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sangam.bench.outputs import to_csv, to_html
+    from sangam.bench.report import Report
+    from sangam.bench.run import run_bench
+    from sangam.bench.settings import BenchSettings
+    from sangam.bench.sweep import Sweep, find_max_rate, sweep_rates
+
+__all__ = [
+    "BenchSettings",
+    "Report",
+    "Sweep",
+    "find_max_rate",
+    "run_bench",
+    "sweep_rates",
+    "to_csv",
+    "to_html",
+]
+
+# Imported on first use, so that the simulator and `--help` do not pay for the HTTP client.
+_MODULE_OF = {
+    "BenchSettings": "settings",
+    "Report": "report",
+    "Sweep": "sweep",
+    "find_max_rate": "sweep",
+    "run_bench": "run",
+    "sweep_rates": "sweep",
+    "to_csv": "outputs",
+    "to_html": "outputs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -12,8 +12,8 @@ import aiohttp
 import msgspec
 import numpy as np
 
-from sangam.bench.outcome import Failure, Usage
-from sangam.bench.scenarios import Request
+from sangam.bench.load import Request
+from sangam.bench.outcome import Failure, Usage, too_long_for
 from sangam.core.errors import ConfigError
 
 _FIRST_CONTACT_TIMEOUT_S = 30
@@ -53,10 +53,7 @@ class Client:
 
     async def complete(self, request: Request) -> Usage | Failure:
         if request.length > self.model.max_model_len:
-            return Failure(
-                f"not sent: prompt plus canvas is over the server's limit of {self.model.max_model_len} "
-                "tokens; raise its --max-model-len or lower --gen-length"
-            )
+            return too_long_for(self.model.max_model_len)
         # The mask and the other special tokens lie at the top of a vocabulary.
         prompt = self.prompts.integers(self.model.vocab_size // 2, size=request.prompt_tokens)
         body = {

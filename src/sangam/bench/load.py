@@ -1,36 +1,109 @@
-"""The ways of sending a list of requests: each at its own time, or one after another."""
+"""Turns `LoadSettings` into requests. Nothing here needs a server.
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Sequence
+`Load(settings)` reads the rows and draws the arrivals once. `load.requests(rate)` then only stretches time,
+so every run of a sweep has the same requests in the same pattern.
+"""
 
-from sangam.bench.outcome import Failure, Outcome, Usage
-from sangam.bench.scenarios import Request
+import math
+from dataclasses import dataclass
+from itertools import cycle, islice
 
-Send = Callable[[Request], Awaitable[Usage | Failure]]
+import numpy as np
+from numpy.typing import NDArray
 
+from sangam.bench.settings import LoadSettings
+from sangam.bench.trace import WORKLOAD_CANVAS, Row, Trace, load_workload, read_trace
+from sangam.core.errors import ConfigError
 
-async def send_on_schedule(requests: Sequence[Request], send: Send) -> list[Outcome]:
-    """An open loop: no request waits for an earlier reply."""
-    start = time.perf_counter()
-
-    async def timed(request: Request) -> Outcome:
-        result = await send(request)
-        return Outcome(request.arrival_s, time.perf_counter() - start, result)
-
-    tasks = []
-    async with asyncio.TaskGroup() as group:
-        for request in requests:
-            await asyncio.sleep(start + request.arrival_s - time.perf_counter())
-            tasks.append(group.create_task(timed(request)))
-    return [task.result() for task in tasks]
+_WORKLOAD_REQUESTS = 64
+_RATE_WITHOUT_TIMES = 1.0
 
 
-async def send_one_by_one(requests: Sequence[Request], send: Send) -> list[Outcome]:
-    start = time.perf_counter()
-    outcomes = []
-    for request in requests:
-        arrival_s = time.perf_counter() - start
-        result = await send(request)
-        outcomes.append(Outcome(arrival_s, time.perf_counter() - start, result))
-    return outcomes
+@dataclass(frozen=True, slots=True)
+class Request:
+    arrival_s: float
+    prompt_tokens: int
+    max_tokens: int  # the output's length
+    gen_length: int  # the canvas, which a server rounds up to whole blocks
+    clipped: bool = False  # its row's output was longer than the canvas
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + self.gen_length
+
+
+class Load:
+    """`notes` are things that the user should know about the rows; reports carry them."""
+
+    def __init__(self, settings: LoadSettings, trace: Trace | None = None) -> None:
+        """`trace` gives the rows outright, in place of the settings' workload or file."""
+        self.settings = settings
+        self._canvas = settings.gen_length
+        count = settings.requests
+        if trace is None and settings.trace is not None:
+            trace = read_trace(settings.trace)
+        elif trace is None:
+            name = settings.workload or "sharegpt"
+            trace, count = Trace(load_workload(name)), count or _WORKLOAD_REQUESTS
+            self._canvas = settings.gen_length or WORKLOAD_CANVAS[name]
+        self.skipped = trace.skipped
+        self.notes = list(trace.notes)
+        self._rows = list(islice(cycle(trace.rows), count or len(trace.rows)))
+        if len(self._rows) > len(trace.rows):
+            self.notes.append(f"The {len(trace.rows):,} rows are repeated to make {count:,} requests.")
+
+        self.arrivals = settings.arrivals or (
+            "gamma" if settings.burstiness else "replay" if trace.timed else "poisson"
+        )
+        if self.arrivals == "replay" and not trace.timed:
+            raise ConfigError("--arrivals replay needs a trace with arrival times, and this one has none")
+        self._times = _replayed(trace.rows, len(self._rows))
+        random = np.random.default_rng(settings.seed)
+        if not trace.timed:
+            # Such rows are often the turns of one conversation after another, each longer than the last.
+            self._rows = [self._rows[index] for index in random.permutation(len(self._rows))]
+        if self.arrivals != "replay":
+            span = self._times[-1] or (len(self._rows) - 1) / _RATE_WITHOUT_TIMES
+            self._times = _drawn(random, settings.burstiness or 1.0, len(self._rows)) * span
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def requests(self, rate: float | None = None) -> list[Request]:
+        """In order of arrival, from time 0, with a mean gap of exactly 1 / rate.
+
+        Without a rate, here or in the settings, they keep the rows' own. `math.inf` puts them all at 0.
+        """
+        rate = rate or self.settings.rate
+        span = self._times[-1]
+        if rate is None or len(self) == 1:
+            scale = 1.0
+        elif rate == math.inf:
+            scale = 0.0
+        elif span == 0:
+            raise ConfigError(
+                "--rate cannot rescale rows that all arrive at the same time; add --arrivals poisson"
+            )
+        else:
+            scale = (len(self) - 1) / rate / span
+        return list(map(self._request, self._rows, (self._times * scale).tolist()))
+
+    def _request(self, row: Row, arrival_s: float) -> Request:
+        canvas = self._canvas or row.gen_length or row.output_tokens
+        max_tokens = min(row.output_tokens, canvas)
+        return Request(arrival_s, row.prompt_tokens, max_tokens, canvas, max_tokens < row.output_tokens)
+
+
+def _replayed(rows: list[Row], count: int) -> NDArray[np.float64]:
+    """Each repeat of the rows starts one mean gap after the last one ended."""
+    times = np.array([row.arrival_s - rows[0].arrival_s for row in rows[:count]], dtype=np.float64)
+    period = times[-1] * len(times) / max(len(times) - 1, 1)
+    repeat, place = np.divmod(np.arange(count), len(times))
+    return np.asarray(times[place] + repeat * period, dtype=np.float64)
+
+
+def _drawn(random: np.random.Generator, shape: float, count: int) -> NDArray[np.float64]:
+    """Times from 0 to 1 with gamma gaps. A shape of 1 is a Poisson process."""
+    # Dirichlet is gamma gaps over their sum, computed so that a tiny shape cannot make them all 0.
+    gaps = random.dirichlet(np.full(count - 1, shape)) if count > 1 else np.empty(0)
+    return np.concatenate([[0.0], np.cumsum(gaps)])

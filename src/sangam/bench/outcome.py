@@ -1,24 +1,55 @@
-"""What became of one request."""
+"""What became of one request: `Outcome(request, end_s, Usage(...) or Failure(...))`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+
+from sangam.bench.load import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Where a request's time went, in seconds, summed over its turns. The server's `usage.timings`."""
+
+    prefill_queue_s: float
+    prefill_s: float
+    transfer_s: float
+    decode_queue_s: float
+    decode_s: float
+
+
+TIMING_PARTS = tuple(part.name for part in fields(Timings))
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    forward_passes: int
+    forward_passes: int | None = None  # other servers give neither this nor the timings
+    timings: Timings | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
     cause: str
+    too_long: bool = False  # for the model, so the load is not to blame
+
+
+def too_long_for(limit: int) -> Failure:
+    return Failure(
+        f"too long: prompt plus canvas is over the limit of {limit} tokens; "
+        "raise the server's --max-model-len or lower --gen-length",
+        too_long=True,
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     """Times are seconds from the start of the run."""
 
-    arrival_s: float  # when it was due, however late it was really sent
+    request: Request
     end_s: float
     result: Usage | Failure
+
+    @property
+    def latency_s(self) -> float:
+        """From when the request was due, however late it was really sent."""
+        return self.end_s - self.request.arrival_s

@@ -1,14 +1,16 @@
-"""The figures of a run, as JSON and as text."""
+"""The figures of a run: `summarize(outcomes, load, model=...)` gives a `Report`, with JSON and text forms."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from sangam.bench.outcome import Failure, Outcome, Usage
-from sangam.bench.settings import BenchSettings
+from sangam.bench.load import Load
+from sangam.bench.outcome import TIMING_PARTS, Failure, Outcome, Usage
+from sangam.bench.words import labelled, part_name
 
 FORMAT_VERSION = 1
 _CAUSES_SHOWN = 10
@@ -22,6 +24,18 @@ class Latency:
     p50: float | None = None
     p99: float | None = None
 
+    def __str__(self) -> str:
+        return f"mean {self.mean:.3f} s, p50 {self.p50:.3f} s, p99 {self.p99:.3f} s"
+
+
+@dataclass(frozen=True)
+class Target:
+    metric: str  # a field of Latency
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.metric} latency within {self.seconds:g} s"
+
 
 @dataclass(frozen=True)
 class FailureCount:
@@ -31,88 +45,171 @@ class FailureCount:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The fields are those of the JSON format. Tokens and passes count completed requests only."""
+    """All fields but `outcomes` are the JSON format's. Tokens and passes count completed requests only."""
 
     version: int = FORMAT_VERSION
     model: str
+    simulated: bool
+    setup: Mapping[str, object]
     scenario: str
     workload: str | None
     trace: str | None
+    arrivals: str | None
+    burstiness: float | None
     seed: int
     requests: int
     completed: int
     failed: int
+    too_long: int
     clipped: int
+    skipped: int
     duration_s: float
     offered_per_s: float | None
     requests_per_s: float
     prompt_tokens: int
     completion_tokens: int
-    forward_passes: int
-    passes_per_s: float
+    completion_tokens_per_s: float
+    forward_passes: int | None
+    passes_per_s: float | None
     latency_s: Latency
+    timings: Mapping[str, Latency] | None
+    target: Target | None
+    goodput_per_s: float | None
     failures: list[FailureCount]
+    notes: list[str]
+    outcomes: Sequence[Outcome] = field(repr=False, compare=False)
+
+    @property
+    def target_met(self) -> bool | None:
+        """A failure misses the target too, or shedding load would pass. Rows that are too long do not."""
+        if self.target is None:
+            return None
+        seconds = getattr(self.latency_s, self.target.metric)
+        return seconds is not None and seconds <= self.target.seconds and self.failed == self.too_long
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = asdict(replace(self, outcomes=(), setup=dict(self.setup)))
+        del fields["outcomes"]
+        return fields | {"target_met": self.target_met}
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2)
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
 
     def to_text(self) -> str:
+        return labelled([*self.description(), *self.figures(), *self.warnings()])
+
+    def description(self) -> list[tuple[str, str]]:
+        """What was run, whatever the rate."""
+        load = [self.scenario, self.workload or self.trace, self.arrivals and f"{self.arrivals} arrivals"]
+        load.append(f"burstiness {self.burstiness:g}" if self.burstiness else None)
         lines = [
-            f"Scenario    {self.scenario}" + (f", {self.workload}" if self.workload else ""),
-            f"Requests    {self.completed:,} completed, {self.failed:,} failed, in {self.duration_s:.2f} s",
+            ("Model", self.model + (" (simulated)" if self.simulated else "")),
+            ("Scenario", ", ".join(filter(None, load))),
         ]
-        if self.completed:
-            latency = self.latency_s
+        if self.setup:
+            lines.append(("Setup", ", ".join(f"{name} {value}" for name, value in self.setup.items())))
+        return lines
+
+    def figures(self) -> list[tuple[str, str]]:
+        counts = f"{self.completed:,} completed, {self.failed:,} failed, in {self.duration_s:.2f} s"
+        offered = f", offered at {self.offered_per_s:.3f}/s" if self.offered_per_s else ""
+        lines = [("Requests", counts + offered)]
+        if not self.completed:
+            return lines
+        speed = f"{self.requests_per_s:.3f} requests/s, {self.completion_tokens_per_s:,.1f} tokens/s"
+        work = f"{self.prompt_tokens:,} prompt tokens, {self.completion_tokens:,} completion tokens"
+        if self.forward_passes is not None:
+            speed += f", {self.passes_per_s:,.1f} passes/s"
+            work += f", {self.forward_passes:,} passes"
+        lines += [("Throughput", speed), ("Latency", str(self.latency_s))]
+        lines += [(f"  {part_name(part)}", str(spent)) for part, spent in (self.timings or {}).items()]
+        if self.target:
             lines += [
-                f"Throughput  {self.requests_per_s:.3f} requests/s, {self.passes_per_s:,.1f} passes/s",
-                f"Latency     mean {latency.mean:.3f} s, p50 {latency.p50:.3f} s, p99 {latency.p99:.3f} s",
-                f"Work        {self.prompt_tokens:,} prompt tokens, {self.completion_tokens:,} completion "
-                f"tokens, {self.forward_passes:,} passes",
+                ("Goodput", f"{self.goodput_per_s:.3f} requests/s within {self.target.seconds:g} s"),
+                ("Target", f"{self.target}: {'met' if self.target_met else 'missed'}"),
             ]
-        if self.clipped:
-            lines.append(f"Clipped     {self.clipped:,} outputs were cut to the canvas; see --gen-length")
-        lines += [f"Failed      {each.count:,} x {each.cause}" for each in self.failures[:_CAUSES_SHOWN]]
+        return [*lines, ("Work", work)]
+
+    def warnings(self) -> list[tuple[str, str]]:
+        lines = [("Failed", f"{each.count:,} x {each.cause}") for each in self.failures[:_CAUSES_SHOWN]]
         if len(self.failures) > _CAUSES_SHOWN:
-            lines.append(f"            and {len(self.failures) - _CAUSES_SHOWN} more causes; see --json")
-        return "\n".join(lines)
+            lines.append(("", f"and {len(self.failures) - _CAUSES_SHOWN} more causes; see --json"))
+        if self.clipped:
+            lines.append(("Clipped", f"{self.clipped:,} outputs were cut to the canvas; see --gen-length"))
+        return lines + [("Note", note) for note in self.notes]
 
 
-def summarize(outcomes: Sequence[Outcome], settings: BenchSettings, model: str, clipped: int) -> Report:
+def summarize(
+    outcomes: Sequence[Outcome],
+    load: Load,
+    *,
+    model: str,
+    scenario: str = "open",
+    simulated: bool = False,
+    setup: Mapping[str, object] | None = None,
+    notes: Sequence[str] = (),
+) -> Report:
+    """There is one outcome for each request, in order of arrival.
+
+    `setup` names whatever else defines the run, such as a layout. Its values must be valid in JSON.
+    """
+    settings = load.settings
     usages = [outcome.result for outcome in outcomes if isinstance(outcome.result, Usage)]
-    latencies = [each.end_s - each.arrival_s for each in outcomes if isinstance(each.result, Usage)]
+    latencies = [outcome.latency_s for outcome in outcomes if isinstance(outcome.result, Usage)]
     duration_s = max(outcome.end_s for outcome in outcomes)
-    last_arrival_s = max(outcome.arrival_s for outcome in outcomes)
-    passes = sum(usage.forward_passes for usage in usages)
-    paced = settings.scenario == "open" and last_arrival_s > 0
+    last_arrival_s = max(outcome.request.arrival_s for outcome in outcomes)
+    paced = scenario == "open" and last_arrival_s > 0
+    counted_passes = [usage.forward_passes for usage in usages if usage.forward_passes is not None]
+    passes = sum(counted_passes) if len(counted_passes) == len(usages) else None
+    completion_tokens = sum(usage.completion_tokens for usage in usages)
+    timings = [usage.timings for usage in usages if usage.timings]
+    split = {part: _latency([getattr(each, part) for each in timings]) for part in TIMING_PARTS}
+    target = Target(settings.target_metric, settings.latency_target) if settings.latency_target else None
+
+    def per_s(count: int) -> float:
+        return count / duration_s if duration_s else 0.0
+
     return Report(
         model=model,
-        scenario=settings.scenario,
+        simulated=simulated,
+        setup=setup or {},
+        scenario=scenario,
         workload=settings.workload_name,
         trace=None if settings.trace is None else str(settings.trace),
+        arrivals=load.arrivals if paced else None,
+        burstiness=settings.burstiness if paced else None,
         seed=settings.seed,
         requests=len(outcomes),
         completed=len(usages),
         failed=len(outcomes) - len(usages),
-        clipped=clipped,
+        too_long=sum(isinstance(each.result, Failure) and each.result.too_long for each in outcomes),
+        clipped=sum(outcome.request.clipped for outcome in outcomes),
+        skipped=load.skipped,
         duration_s=duration_s,
         offered_per_s=(len(outcomes) - 1) / last_arrival_s if paced else None,
-        requests_per_s=len(usages) / duration_s,
+        requests_per_s=per_s(len(usages)),
         prompt_tokens=sum(usage.prompt_tokens for usage in usages),
-        completion_tokens=sum(usage.completion_tokens for usage in usages),
+        completion_tokens=completion_tokens,
+        completion_tokens_per_s=per_s(completion_tokens),
         forward_passes=passes,
-        passes_per_s=passes / duration_s,
+        passes_per_s=None if passes is None else per_s(passes),
         latency_s=_latency(latencies),
-        failures=count_failures(outcomes),
+        timings=split if timings else None,
+        target=target,
+        goodput_per_s=per_s(sum(seconds <= target.seconds for seconds in latencies)) if target else None,
+        failures=count_failures(outcome.result for outcome in outcomes),
+        notes=[*load.notes, *notes],
+        outcomes=outcomes,
     )
 
 
-def count_failures(outcomes: Iterable[Outcome]) -> list[FailureCount]:
+def count_failures(results: Iterable[Usage | Failure]) -> list[FailureCount]:
     """Commonest first. Causes that differ only in their numbers count as one, shown by the first."""
     alike: dict[str, list[str]] = {}
-    for outcome in outcomes:
-        if isinstance(outcome.result, Failure):
-            kind, _, detail = outcome.result.cause.partition(":")
-            alike.setdefault(kind + re.sub(r"\d[\d,]*", "", detail), []).append(outcome.result.cause)
+    for result in results:
+        if isinstance(result, Failure):
+            kind, _, detail = result.cause.partition(":")
+            alike.setdefault(kind + re.sub(r"\d[\d,]*", "", detail), []).append(result.cause)
     return [FailureCount(causes[0], len(causes)) for causes in sorted(alike.values(), key=len, reverse=True)]
 
 

@@ -2,16 +2,18 @@
 
 import asyncio
 import itertools
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sangam.bench.client import Client, connect, printable
-from sangam.bench.load import send_on_schedule, send_one_by_one
+from sangam.bench.load import Load, Request
 from sangam.bench.outcome import Failure, Outcome, Usage
 from sangam.bench.report import Report, count_failures, summarize
-from sangam.bench.scenarios import Request, plan_requests, plan_warm_up
+from sangam.bench.scenarios import plan_load, plan_warm_up
+from sangam.bench.sending import send_on_schedule, send_one_by_one
 from sangam.bench.settings import BenchSettings
 
 Log = Callable[[str], object]
@@ -25,10 +27,11 @@ def _to_stderr(line: str) -> None:
 
 def run_bench(settings: BenchSettings, log: Log = _to_stderr) -> Report:
     """Raises ConfigError if the run cannot start. Requests that fail are counted in the report."""
-    return asyncio.run(_run(settings, plan_requests(settings), log))
+    return asyncio.run(_run(settings, plan_load(settings), log))
 
 
-async def _run(settings: BenchSettings, requests: Sequence[Request], log: Log) -> Report:
+async def _run(settings: BenchSettings, load: Load, log: Log) -> Report:
+    requests = load.requests(None if settings.scenario == "open" else math.inf)
     async with connect(settings.url, settings.api_key, settings.seed, settings.extra_body) as client:
         limit = client.model.max_model_len
         if too_long := sum(request.length > limit for request in requests):
@@ -40,10 +43,10 @@ async def _run(settings: BenchSettings, requests: Sequence[Request], log: Log) -
         if too_long == len(requests):  # none will be sent, so there are no arrivals to wait for
             requests = [replace(request, arrival_s=0.0) for request in requests]
         log(f"Warming up {printable(client.model.id)} at {client.url}")
-        for failure in count_failures(await send_on_schedule(plan_warm_up(requests), client.complete)):
+        for failure in count_failures(await asyncio.gather(*map(client.complete, plan_warm_up(requests)))):
             log(f"Warm-up failed: {failure.count} x {failure.cause}")
         outcomes = await _measure(client, requests, settings.scenario, log)
-    return summarize(outcomes, settings, client.model.id, sum(request.clipped for request in requests))
+    return summarize(outcomes, load, model=client.model.id, scenario=settings.scenario)
 
 
 async def _measure(client: Client, requests: Sequence[Request], scenario: str, log: Log) -> list[Outcome]:

@@ -1,6 +1,10 @@
-"""The settings of a benchmark. Each field is a flag of `sangam bench`."""
+"""The settings of a benchmark. Each field is a flag of `sangam bench`.
 
-from collections.abc import Mapping
+`LoadSettings` and `SweepSettings` say nothing of a server, so the simulator takes them too.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,24 +12,28 @@ from sangam.bench.trace import WORKLOAD_CANVAS
 from sangam.core.errors import ConfigError
 
 SCENARIOS = ("saturate", "open", "single")
+ARRIVALS = ("replay", "poisson", "gamma")
+METRICS = ("mean", "p50", "p99")
+_LOWEST_RATE = 1e-6
+_BURSTINESS_RANGE = (0.001, 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings:
-    url: str = "http://127.0.0.1:8000"
-    api_key: str | None = field(default=None, repr=False)
-    scenario: str = "open"
+class LoadSettings:
+    """Which requests arrive when, and how soon they should be answered."""
+
     workload: str | None = None  # sharegpt, unless there is a trace
     trace: str | Path | None = None
     rate: float | None = None
     requests: int | None = None
     gen_length: int | None = None
     seed: int = 0
-    extra_body: Mapping[str, object] = field(default_factory=dict)
+    arrivals: str | None = None  # gamma with a burstiness; else replay, if the rows have times; else poisson
+    burstiness: float | None = None  # the shape of the gaps' gamma distribution, as in vLLM
+    latency_target: float | None = None  # seconds
+    target_metric: str = "p99"
 
     def __post_init__(self) -> None:
-        if self.scenario not in SCENARIOS:
-            raise ConfigError(f"--scenario must be one of {', '.join(SCENARIOS)}, not {self.scenario!r}")
         if self.workload is not None and self.workload not in WORKLOAD_CANVAS:
             raise ConfigError(
                 f"--workload must be {' or '.join(WORKLOAD_CANVAS)}, not {self.workload!r}; "
@@ -33,21 +41,81 @@ class BenchSettings:
             )
         if self.workload is not None and self.trace is not None:
             raise ConfigError("give --workload or --trace, not both")
-        if self.trace is not None and self.scenario == "single":
-            raise ConfigError("--scenario single sends a fixed request, so it takes no --trace")
-        if self.rate is not None and self.scenario != "open":
-            raise ConfigError(f"--rate applies to --scenario open, not {self.scenario}")
-        if self.rate is not None and not self.rate > 0:
-            raise ConfigError(f"--rate must be above 0, not {self.rate:g}")
-        for flag, count in (("--requests", self.requests), ("--gen-length", self.gen_length)):
-            if count is not None and not 1 <= count < 2**24:
-                raise ConfigError(f"{flag} must be between 1 and {2**24 - 1}, not {count}")
+        _check_rate("--rate", self.rate)
+        _check_count("--requests", self.requests)
+        _check_count("--gen-length", self.gen_length)
         if self.seed < 0:
             raise ConfigError(f"--seed must be 0 or more, not {self.seed}")
+        _check_choice("--arrivals", self.arrivals, ARRIVALS)
+        self._check_burstiness()
+        _check_choice("--target-metric", self.target_metric, METRICS)
+        if self.latency_target is not None and not 0 < self.latency_target < math.inf:
+            raise ConfigError(f"--latency-target must be above 0 seconds, not {self.latency_target:g}")
+
+    def _check_burstiness(self) -> None:
+        lowest, highest = _BURSTINESS_RANGE
+        if self.burstiness is None:
+            if self.arrivals == "gamma":
+                raise ConfigError("--arrivals gamma needs --burstiness: 1 is Poisson, and less is burstier")
+        elif self.arrivals not in (None, "gamma"):
+            raise ConfigError(f"--burstiness applies to --arrivals gamma, not {self.arrivals}")
+        elif not lowest <= self.burstiness <= highest:
+            raise ConfigError(
+                f"--burstiness must be between {lowest:g} and {highest:,.0f}, not {self.burstiness:g}"
+            )
 
     @property
     def workload_name(self) -> str | None:
         """The bundled workload that the rows come from, if any."""
-        if self.trace is not None or self.scenario == "single":
-            return None
-        return self.workload or "sharegpt"
+        return None if self.trace is not None else self.workload or "sharegpt"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepSettings:
+    """With neither field there is a single run."""
+
+    rates: Sequence[float] = ()
+    find_max_rate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rates and self.find_max_rate:
+            raise ConfigError("give --rates or --find-max-rate, not both")
+        for rate in self.rates:
+            _check_rate("--rates", rate)
+            if rate == math.inf:
+                raise ConfigError("--rates must be finite; to send everything at once, use --rate inf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(LoadSettings):
+    url: str = "http://127.0.0.1:8000"
+    api_key: str | None = field(default=None, repr=False)
+    scenario: str = "open"
+    extra_body: Mapping[str, object] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_choice("--scenario", self.scenario, SCENARIOS)
+        super().__post_init__()
+        if self.trace is not None and self.scenario == "single":
+            raise ConfigError("--scenario single sends a fixed request, so it takes no --trace")
+        if self.rate is not None and self.scenario != "open":
+            raise ConfigError(f"--rate applies to --scenario open, not {self.scenario}")
+
+    @property
+    def workload_name(self) -> str | None:
+        return None if self.scenario == "single" else super().workload_name
+
+
+def _check_choice(flag: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise ConfigError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _check_rate(flag: str, rate: float | None) -> None:
+    if rate is not None and not rate >= _LOWEST_RATE:
+        raise ConfigError(f"{flag} must be above 0 ({_LOWEST_RATE:f} at the least), not {rate:g}")
+
+
+def _check_count(flag: str, count: int | None) -> None:
+    if count is not None and not 1 <= count < 2**24:
+        raise ConfigError(f"{flag} must be between 1 and {2**24 - 1}, not {count}")

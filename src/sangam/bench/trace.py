@@ -1,9 +1,8 @@
 """Traces: when each request arrives and how long it is."""
 
-import math
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
@@ -20,35 +19,28 @@ class Row:
     arrival_s: float
     prompt_tokens: int
     output_tokens: int
+    gen_length: int | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    rows: list[Row]  # in order of arrival
+    timed: bool = True  # if not, every arrival is 0
+    skipped: int = 0  # records that describe no request to replay; a note says why
+    notes: Sequence[str] = ()
 
 
 def load_workload(name: str) -> list[Row]:
     return _parse((resources.files("sangam") / "data" / "workloads" / f"{name}.csv").read_bytes())
 
 
-def read_trace(path: str | Path) -> list[Row]:
-    """The file's rows, in order of arrival."""
+def read_trace(path: str | Path) -> Trace:
     try:
-        return _parse(Path(path).read_bytes())
+        return Trace(_parse(Path(path).read_bytes()))
     except OSError as error:
         raise ConfigError(f"cannot read the trace {str(path)!r}: {error.strerror}") from None
     except ConfigError as error:
         raise ConfigError(f"trace {str(path)!r}: {error}") from None
-
-
-def schedule(rows: Sequence[Row], rate: float | None) -> list[Row]:
-    """Moves the first arrival to time 0 and, given a rate, makes the mean gap 1 / rate."""
-    start = rows[0].arrival_s
-    span = rows[-1].arrival_s - start
-    if rate is None or len(rows) == 1:
-        scale = 1.0
-    elif rate == math.inf:
-        scale = 0.0
-    elif span == 0:
-        raise ConfigError("--rate cannot rescale rows that all arrive at the same time")
-    else:
-        scale = (len(rows) - 1) / rate / span
-    return [replace(row, arrival_s=(row.arrival_s - start) * scale) for row in rows]
 
 
 def _parse(content: bytes) -> list[Row]:

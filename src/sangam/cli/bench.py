@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from typing import Any
 
 import click
+
+from sangam.cli.load import finish, load_options, output_options, sweep_options, take
 
 
 def _json_object(context: click.Context, option: click.Parameter, text: str | None) -> object:
@@ -22,20 +25,16 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     metavar="saturate|open|single",
     help="Send all rows at once; each at its arrival time (the default); or a fixed request, one by one.",
 )
-@click.option("--workload", metavar="sharegpt|arxiv", help="A bundled workload. By default sharegpt.")
-@click.option("--trace", metavar="FILE", help="A CSV of arrival_s, prompt_tokens and output_tokens.")
-@click.option("--rate", type=float, help="Rescale arrivals to this many a second; inf sends all at once.")
-@click.option("--requests", type=int, help="By default 64 of a workload, all of a trace, or 5 for single.")
-@click.option("--gen-length", type=int, help="The canvas. By default the workload's, or each row's output.")
-@click.option("--seed", type=int, help="Seeds the random prompts. By default 0.")
+@load_options
+@sweep_options
 @click.option("--extra-body", metavar="JSON", callback=_json_object, help="More fields for every request.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
+@output_options
 def bench(as_json: bool, **flags: Any) -> None:
     """Measure a running server's throughput and latency."""
-    from sangam.bench import BenchSettings, run_bench
-    from sangam.core.errors import SangamError
+    from sangam.bench.outputs import Outputs
+    from sangam.bench.run import run_bench
+    from sangam.bench.settings import BenchSettings, SweepSettings
+    from sangam.bench.sweep import explore
 
-    report = run_bench(BenchSettings(**{name: value for name, value in flags.items() if value is not None}))
-    click.echo(report.to_json() if as_json else report.to_text())
-    if not report.completed:
-        raise SangamError(f"no request completed: {report.failures[0].cause}")
+    settings, sweep, outputs = take(flags, BenchSettings), take(flags, SweepSettings), take(flags, Outputs)
+    finish(explore(lambda rate: run_bench(replace(settings, rate=rate)), settings, sweep), outputs, as_json)

@@ -1,0 +1,116 @@
+"""A `Report` or a `Sweep` as one HTML page that needs no other file, and no script."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+import numpy as np
+
+from sangam.bench import charts
+from sangam.bench.charts import Chart, Series, chart
+from sangam.bench.outcome import TIMING_PARTS, Failure, Outcome, Usage
+from sangam.bench.report import FORMAT_VERSION, Report
+from sangam.bench.settings import METRICS
+from sangam.bench.sweep import Sweep
+from sangam.bench.words import part_name, printable
+
+_CURVE_POINTS = 500
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    parts: Sequence[float]  # mean seconds: the timings, then the rest of the latency
+
+
+def to_html(result: Report | Sweep) -> str:
+    if isinstance(result, Sweep):
+        first, facts, table, plots = result.first, result.description(), result.table(), _sweep_charts(result)
+        runs = {f"{rate:g}/s": report for rate, report in result.runs.items()}
+    else:
+        first, facts, table, plots = result, result.description() + result.figures(), [], _run_charts(result)
+        runs = {"mean": result}
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        version=FORMAT_VERSION,
+        title=f"Sangam {'simulation' if first.simulated else 'benchmark'}: {first.model}",
+        facts=facts,
+        warnings=result.warnings(),
+        table=table,
+        charts=plots,
+        frame=charts,
+        part_names=[*map(part_name, TIMING_PARTS), "other"],
+        bars=[_bar(label, report) for label, report in runs.items() if report.timings],
+        details=[(label, run.figures(), _run_charts(run)) for label, run in runs.items()] if table else [],
+    )
+
+
+def _bar(label: str, report: Report) -> Bar:
+    parts = [spent.mean or 0.0 for spent in (report.timings or {}).values()]
+    return Bar(label, [*parts, max((report.latency_s.mean or 0.0) - sum(parts), 0.0)])
+
+
+def _run_charts(report: Report) -> list[Chart]:
+    completed = [outcome for outcome in report.outcomes if isinstance(outcome.result, Usage)]
+    failed = [outcome for outcome in report.outcomes if isinstance(outcome.result, Failure)]
+    if not completed:
+        return []
+    latencies = [outcome.latency_s for outcome in completed]
+    last_arrival_s = max(outcome.request.arrival_s for outcome in report.outcomes)
+    by_arrival = [
+        Series(name, [(each.request.arrival_s, each.latency_s) for each in outcomes], "dots")
+        for name, outcomes in (("completed", completed), ("failed", failed))
+    ]
+    lengths = [(each.request.max_tokens, each.latency_s) for each in completed]
+    shares = np.linspace(0, 100, _CURVE_POINTS + 1)
+    spread = list(zip(np.percentile(latencies, shares).tolist(), shares.tolist(), strict=True))
+    plots = [
+        chart("Latency distribution", "latency, s", "% of completed requests", [Series("completed", spread)]),
+        chart("Requests in flight", "time, s", "requests", [_in_flight(report.outcomes, report.duration_s)]),
+        chart("Latency by output length", "tokens", "latency, s", [Series("completed", lengths, "dots")]),
+    ]
+    if last_arrival_s:
+        guide = _target_line(report, last_arrival_s)
+        plots.insert(0, chart("Latency by arrival", "arrival, s", "latency, s", by_arrival + guide))
+    return plots
+
+
+def _in_flight(outcomes: Sequence[Outcome], duration_s: float) -> Series:
+    times = np.linspace(0, duration_s, _CURVE_POINTS + 1)
+    arrived = np.searchsorted(np.sort([each.request.arrival_s for each in outcomes]), times, side="right")
+    ended = np.searchsorted(np.sort([each.end_s for each in outcomes]), times, side="right")
+    return Series("in flight", list(zip(times.tolist(), (arrived - ended).tolist(), strict=True)))
+
+
+def _sweep_charts(sweep: Sweep) -> list[Chart]:
+    runs = [(rate, report) for rate, report in sweep.runs.items() if report.completed]
+    if not runs:
+        return []
+    latency = [
+        Series(metric, [(rate, getattr(run.latency_s, metric)) for rate, run in runs], "both")
+        for metric in METRICS
+    ]
+    goodput = [(rate, run.goodput_per_s) for rate, run in runs if run.goodput_per_s is not None]
+    throughput = [
+        Series("completed", [(rate, run.requests_per_s) for rate, run in runs], "both"),
+        Series("goodput", goodput, "both"),
+    ]
+    guide = _target_line(sweep.first, max(sweep.runs))
+    return [
+        chart("Latency against load", "offered requests/s", "latency, s", latency + guide),
+        chart("Throughput against load", "offered requests/s", "requests/s", throughput),
+    ]
+
+
+def _target_line(report: Report, until: float) -> list[Series]:
+    if report.target is None:
+        return []
+    return [Series("target", [(0, report.target.seconds), (until, report.target.seconds)], "guide")]
