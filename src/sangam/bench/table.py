@@ -1,6 +1,5 @@
 """Reads named columns from a text table, however an editor or a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,16 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 
 from sangam.core.errors import ConfigError
+from sangam.text.encodings import encoding_of, is_archive
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN_LINES = 100
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_ENCODING_OF_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class LineError(ConfigError):
@@ -57,11 +50,9 @@ def read_table(content: bytes, columns: Sequence[str]) -> Table:
 
 
 def _decode(content: bytes) -> str:
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+    if is_archive(content):
         raise ConfigError("this is a workbook or an archive; save it as CSV")
-    encoding = next((name for mark, name in _ENCODING_OF_MARK.items() if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    encoding = encoding_of(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError:

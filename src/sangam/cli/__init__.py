@@ -12,7 +12,7 @@ from sangam import __version__
 from sangam.core.errors import RequestError, SangamError
 from sangam.params import in_terms_of_flags
 
-_COMMANDS = ("serve", "generate", "bench", "worker")  # each is a function in the module of its name
+_COMMANDS = ("serve", "generate", "batch", "bench", "worker")  # each is a function in the module of its name
 _INTERRUPTED = 130
 
 

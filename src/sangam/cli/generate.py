@@ -1,11 +1,13 @@
 """`sangam generate`."""
 
+import sys
 from typing import Any
 
 import click
 
 from sangam.cli.options import given, model_options
 from sangam.text.checks import check_unicode
+from sangam.text.terminal import for_terminal
 
 
 @model_options(without={"return_token_ids"})
@@ -19,4 +21,4 @@ def generate(prompt: str, raw: bool, **options: Any) -> None:
     check_unicode(prompt, "PROMPT")
     with LLM(**given(options)) as llm:
         [reply] = llm.generate(prompt) if raw else llm.chat([{"role": "user", "content": prompt}])
-        click.echo(reply.text)
+        print(for_terminal(reply.text) if sys.stdout.isatty() else reply.text, flush=True)

@@ -1,0 +1,1 @@
+"""Answers a file of requests in the format of OpenAI's Batch API."""

@@ -1,0 +1,210 @@
+"""Keeps the workers full with a batch's requests, and turns each outcome into a result."""
+
+import asyncio
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from sangam.api.answering import start_answer
+from sangam.api.errors import UnknownModelError, describe
+from sangam.async_llm import AsyncLLM
+from sangam.batch.reading import BatchFile, Line
+from sangam.batch.results import ID_PREFIX, Results
+from sangam.core.errors import ConfigError, OverloadedError, SangamError, UnavailableError
+from sangam.text.terminal import for_terminal
+
+logger = logging.getLogger(__name__)
+
+_STREAMING_FIELDS = ("stream", "stream_options", "diffusing")
+_REQUESTS_PER_SEAT = 2  # one runs, and one waits to take its place
+_BACKLOG_PER_REQUEST = 8  # finished results that a stream may hold back behind a slow one
+_RETRY_S = 0.2
+_FAILURES_SHOWN = 20
+_LOG_EVERY_S = 30
+
+
+@dataclass
+class Tally:
+    total: int
+    earlier: int  # answered by an earlier run
+    succeeded: int = 0
+    failed: int = 0
+    tokens: int = 0
+    seconds: float = 0
+
+    @property
+    def done(self) -> int:
+        return self.earlier + self.succeeded + self.failed
+
+    def __str__(self) -> str:
+        text = f"{self.earlier + self.succeeded} of {self.total} requests succeeded"
+        if self.earlier:
+            text += f" ({self.earlier} in an earlier run)"
+        text += f", {self.failed} failed"
+        if self.done < self.total:
+            text += f", {self.total - self.done} were not run"
+        if self.tokens:
+            text += f"; {self.tokens} tokens in {self.seconds:.1f} s"
+        return text
+
+
+def settings_of(llm: AsyncLLM, max_default_gen_length: int | None) -> str:
+    """What shapes a reply besides its request. Devices, layouts and budgets may change between runs."""
+    settings = llm.settings
+    is_folder = settings.model != "demo" and os.path.isdir(settings.model)
+    model = os.path.realpath(settings.model) if is_folder else settings.model
+    weights = (settings.revision, settings.load_format == "dummy", settings.dtype, settings.quantization)
+    lengths = (settings.max_model_len, max_default_gen_length, settings.tokens_per_pass)
+    return repr((model, weights, lengths, sorted(llm.defaults.given().items())))
+
+
+async def run_batch(llm: AsyncLLM, model_name: str, source: BatchFile, results: Results) -> Tally:
+    line_of: dict[str, int] = {}
+    malformed = 0
+    for line in source:
+        line_of[line.key] = line.number
+        malformed += line.error is not None
+    if not line_of:
+        raise ConfigError(f"{source.name} holds no requests")
+    answered = results.answered(line_of)
+    tally = Tally(total=len(line_of), earlier=len(answered))
+
+    def unanswered() -> Iterable[Line]:
+        for key, line in zip_longest(line_of, source):
+            if line is None or line.key != key:
+                raise ConfigError(f"{source.name} was changed while it was being answered")
+            if key not in answered:
+                yield line
+
+    async with AsyncExitStack() as stack:
+        if tally.earlier + malformed < tally.total:
+            await stack.enter_async_context(llm)
+        results.begin()
+        stack.callback(lambda: logger.info("%s", tally))
+        report = stack.enter_context(_Report(tally, quiet=results.on_terminal))
+
+        def deliver(turn: int, result: dict[str, Any]) -> None:
+            results.write(turn, result)
+            report.count(result)
+
+        await _answer_all(llm, model_name, unanswered(), deliver, lambda: results.backlog)
+        results.finish(line_of)
+    return tally
+
+
+async def _answer_all(
+    llm: AsyncLLM,
+    model_name: str,
+    lines: Iterable[Line],
+    deliver: Callable[[int, dict[str, Any]], None],
+    backlog: Callable[[], int],
+) -> None:
+    seats = max(1, len(llm.status()["workers"])) * llm.settings.max_num_seqs
+    most = min(_REQUESTS_PER_SEAT * seats, seats + llm.settings.max_pending)
+    turns: dict[asyncio.Task[dict[str, Any]], int] = {}
+    finished: asyncio.Queue[asyncio.Task[dict[str, Any]]] = asyncio.Queue()
+
+    async def deliver_next() -> None:
+        task = await finished.get()
+        deliver(turns.pop(task), task.result())
+
+    try:
+        for turn, line in enumerate(lines):
+            task = asyncio.create_task(_answer(llm, model_name, line))
+            task.add_done_callback(finished.put_nowait)
+            turns[task] = turn
+            while len(turns) >= most or backlog() >= _BACKLOG_PER_REQUEST * most:
+                await deliver_next()
+        while turns:
+            await deliver_next()
+    finally:
+        for task in turns:
+            task.cancel()
+        await asyncio.gather(*turns, return_exceptions=True)
+
+
+async def _answer(llm: AsyncLLM, model_name: str, line: Line) -> dict[str, Any]:
+    result: dict[str, Any] = {"id": ID_PREFIX + line.key, "custom_id": line.custom_id, "response": None}
+    if line.error is not None:
+        return result | {"error": _error(line, str(line.error), line.error.code or "invalid_request")}
+    error = None
+    try:
+        status, body = 200, await _respond(llm, model_name, line)
+    except UnavailableError:  # every later line would fail too
+        raise
+    except Exception as cause:
+        if not isinstance(cause, SangamError):
+            logger.exception("Line %d could not be answered", line.number)
+        status, body, _ = describe(cause)
+        hint = ": see --model and --served-model-name" if isinstance(cause, UnknownModelError) else ""
+        error = _error(line, body["error"]["message"] + hint, body["error"]["code"] or "invalid_request")
+    response = {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}
+    return result | {"response": response, "error": error}
+
+
+async def _respond(llm: AsyncLLM, model_name: str, line: Line) -> dict[str, Any]:
+    body = {name: value for name, value in line.body.items() if name not in _STREAMING_FIELDS}
+    while True:
+        try:
+            with await start_answer(llm, model_name, line.url, body) as answer:
+                return await answer.whole()
+        except OverloadedError:  # lines with several choices have filled the queue
+            await asyncio.sleep(_RETRY_S)
+
+
+def _error(line: Line, message: str, code: str) -> dict[str, Any]:
+    return {"code": code, "message": f"line {line.number}: {message}", "line": line.number}
+
+
+class _Report:
+    """A progress bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, tally: Tally, quiet: bool) -> None:
+        self._tally = tally
+        self._began = self._logged = time.monotonic()
+        self._console = Console(stderr=True)
+        self._has_bar = os.isatty(2) and self._console.is_interactive and not quiet
+        columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn())
+        self._bar = Progress(
+            *columns,
+            TimeRemainingColumn(),
+            console=self._console,
+            redirect_stdout=False,
+            transient=True,
+            disable=not self._has_bar,
+        )
+        self._task = self._bar.add_task("", total=tally.total, completed=tally.earlier)
+
+    def __enter__(self) -> "_Report":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_bar:
+            self._bar.stop()
+
+    def count(self, result: dict[str, Any]) -> None:
+        tally, now = self._tally, time.monotonic()
+        tally.seconds = now - self._began
+        if result["error"] is None:
+            tally.succeeded += 1
+            tally.tokens += result["response"]["body"]["usage"]["completion_tokens"]
+        else:
+            tally.failed += 1
+            if tally.failed <= _FAILURES_SHOWN:
+                self._console.out(for_terminal(result["error"]["message"]), highlight=False)
+            elif tally.failed == _FAILURES_SHOWN + 1:
+                self._console.out("Further failures are only in the results.", highlight=False)
+        self._bar.update(self._task, completed=tally.done, description=f"{tally.failed} failed")
+        if not self._has_bar and now - self._logged > _LOG_EVERY_S:
+            self._logged = now
+            logger.info("%d of %d requests done, %d failed", tally.done, tally.total, tally.failed)
