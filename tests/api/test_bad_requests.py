@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from oracle_requests import STORY
 from servers import wait_until
 
-from sangam.api.transport import MAX_BODY_BYTES
+from sangam.api.bodies import MAX_BODY_BYTES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -24,16 +24,16 @@ BAD_REQUESTS = [
     (CHAT, b'{"messages": "\xff"}', None),
     (CHAT, b"[" * 100_000, None),
     (CHAT, b'{"seed": ' + b"9" * 10_000 + b"}", None),
-    (CHAT, b'{"messages": ' + b"[" * 500 + b"]" * 500 + b"}", "messages[0]"),
+    (CHAT, b'{"messages": ' + b"[" * 500 + b"]" * 500 + b"}", None),
     (CHAT, {}, "messages"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": "Hello"}, "messages"),
-    (CHAT, said("Hi", role="tool"), "messages[0].role"),
+    (CHAT, said("Hi", role="function"), "messages[0].role"),
     (CHAT, said("Hi", role=["user"]), "messages[0].role"),
     (CHAT, said(None), "messages[0].content"),
     (CHAT, said("\ud83d"), "messages[0].content"),
     (CHAT, said([{"type": "image_url", "image_url": {"url": "data:,"}}]), "messages[0].content[0]"),
-    (CHAT, said("", role="assistant", tool_calls=[{}]), "messages[0].tool_calls"),
+    (CHAT, said("", role="assistant", tool_calls=[{}]), "messages[0].tool_calls[0]"),
     (CHAT, said("x" * 2000), "messages"),
     (CHAT, said("x" * 3_000_000), "messages"),
     (CHAT, said("Hi") | {"model": 3}, "model"),

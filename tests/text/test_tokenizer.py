@@ -7,7 +7,7 @@ from oracle_requests import FOLDERS, ORACLE
 from sangam import ConfigError, RequestError
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
-from sangam.text.chat import Message, parse_messages
+from sangam.text.chat import ChatOptions, Message, parse_messages
 from sangam.text.tokenizer import Tokenizer
 from sangam.text.vocabulary import load_vocabulary
 
@@ -39,7 +39,8 @@ def assert_matches_the_reference(tokenizer, model):
         assert tokenizer.decode(case["ids"]) == case["decoded"]
         assert tokenizer.decode(case["ids"], skip_special=True) == case["decoded_skip_special"]
     for case in CASES[model]["chats"]:
-        token_ids = tokenizer.encode_chat(parse_messages(case["messages"]), case["add_generation_prompt"])
+        options = ChatOptions(add_generation_prompt=case["add_generation_prompt"])
+        token_ids = tokenizer.encode_chat(parse_messages(case["messages"]), options)
         assert token_ids == case["ids"]
         assert tokenizer.decode(token_ids) == case["rendered"]
 
@@ -79,7 +80,9 @@ def test_special_tokens_in_a_message_stay_text(model, content):
 
 def test_text_beside_a_disarmed_special_token_is_encoded_as_usual():
     tokenizer = Tokenizer(FOLDERS["tiny-dream"])
-    token_ids = tokenizer.encode_chat([Message("user", "<|mask|><tool_call> the cat")], False)
+    token_ids = tokenizer.encode_chat(
+        [Message("user", "<|mask|><tool_call> the cat")], ChatOptions(add_generation_prompt=False)
+    )
     tail = tokenizer.encode("<tool_call> the cat<|im_end|>\n")
     assert token_ids[-len(tail) :] == tail
 

@@ -19,6 +19,7 @@ from sangam.api.transport import (
 )
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError, SangamError, UnavailableError
+from sangam.text.chat import ChatOptions
 from sangam.text.checks import quote
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's code; nobody is left to read it
@@ -76,7 +77,9 @@ class _Routes:
         body = await self._read(request)
         if "messages" in body and "prompt" not in body:
             add_prompt = parse_switch(body.get("add_generation_prompt", True), "add_generation_prompt")
-            tokens = await self._llm.encoder.encode_chat(body["messages"], add_generation_prompt=add_prompt)
+            tokens = await self._llm.encoder.encode_chat(
+                body["messages"], options=ChatOptions(add_generation_prompt=add_prompt)
+            )
         elif "messages" not in body and isinstance(body.get("prompt"), str):
             [tokens] = await self._llm.encoder.encode([body["prompt"]])
         else:

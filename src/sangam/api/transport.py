@@ -14,14 +14,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sangam.api.bodies import MAX_BODY_BYTES, parse_object
 from sangam.api.errors import AuthenticationError, BodyTooLargeError, describe
-from sangam.core.errors import RequestError, SangamError
+from sangam.core.errors import SangamError
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-MAX_BODY_BYTES = 4 * 2**20
 
 # ASCII only: some clients break lines at U+2028, and a lone surrogate has no UTF-8.
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -38,7 +37,6 @@ def error_response(error: Exception) -> Response:
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    """The body's JSON object, without its nulls: a null means that a field was left out."""
     too_large = BodyTooLargeError(f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
@@ -48,19 +46,7 @@ async def read_object(request: Request) -> dict[str, Any]:
         raw += chunk
         if len(raw) > MAX_BODY_BYTES:
             raise too_large
-    try:
-        body = json.loads(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise RequestError(f"the request body is not UTF-8: byte {error.start} is invalid") from None
-    except json.JSONDecodeError as error:
-        raise RequestError(f"the request body is not valid JSON: {error}") from None
-    except ValueError:
-        raise RequestError("the request body has a number with too many digits") from None
-    except RecursionError:
-        raise RequestError("the request body is nested too deeply") from None
-    if not isinstance(body, dict):
-        raise RequestError("the request body must be a JSON object")
-    return {name: value for name, value in body.items() if value is not None}
+    return await parse_object(raw)
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

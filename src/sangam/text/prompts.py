@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from sangam.core.errors import RequestError
-from sangam.text.chat import parse_messages
+from sangam.text.chat import PLAIN_CHAT, ChatOptions, parse_messages
 from sangam.text.checks import check_unicode, quote
 from sangam.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 from sangam.text.vocabulary import Vocabulary
@@ -43,13 +43,13 @@ class PromptEncoder:
         return await self._run(size, lambda: [self._encode_one(prompt, max_tokens) for prompt in prompts])
 
     async def encode_chat(
-        self, messages: object, max_tokens: int | None = None, add_generation_prompt: bool = True
+        self, messages: object, max_tokens: int | None = None, options: ChatOptions = PLAIN_CHAT
     ) -> list[int]:
         parsed = parse_messages(messages)
-        characters = sum(len(message.content) for message in parsed)
+        characters = sum(len(message.content) for message in parsed) + options.user_characters()
         tokenizer = self._tokenizer_for("messages", characters, max_tokens)
         size = characters + _CHARS_PER_MESSAGE * len(parsed)
-        return await self._run(size, lambda: tokenizer.encode_chat(parsed, add_generation_prompt))
+        return await self._run(size, lambda: tokenizer.encode_chat(parsed, options))
 
     async def decode(self, token_ids: object) -> str:
         tokenizer = self._tokenizer_for("tokens")

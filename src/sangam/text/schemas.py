@@ -41,11 +41,16 @@ _WITHOUT_LOOKAHEAD = {
 
 def grammar_of_format(response_format: object) -> str | None:
     """The Lark grammar for OpenAI's `response_format`, or None if any text will do."""
+    rule = rule_of_format(response_format)
+    return rule and f"start: {rule}"
+
+
+def rule_of_format(response_format: object) -> str | None:
     kind = response_format.get("type") if isinstance(response_format, Mapping) else None
     if kind == "text":
         return None
     if kind == "json_object":
-        return grammar_of_schema({"type": "object"}, "response_format")
+        return json_rule({"type": "object"}, "response_format")
     if kind != "json_schema" or not isinstance(response_format, Mapping):
         raise RequestError(
             "`response_format` must be an object whose `type` is text, json_object or json_schema, not "
@@ -63,11 +68,7 @@ def grammar_of_format(response_format: object) -> str | None:
             expected = "text" if kinds[key] is str else "true or false"
             raise RequestError(f"`{where}.{key}` must be {expected}, not {quote(value)}", f"{where}.{key}")
     schema = wrapper.get("schema")
-    return grammar_of_schema({"type": "object"} if schema is None else schema, f"{where}.schema")
-
-
-def grammar_of_schema(schema: object, param: str) -> str:
-    return f"start: {json_rule(schema, param)}"
+    return json_rule({"type": "object"} if schema is None else schema, f"{where}.schema")
 
 
 def json_rule(schema: object, param: str) -> str:

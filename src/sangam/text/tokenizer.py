@@ -2,15 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from sangam.core.errors import ConfigError, RequestError
 from sangam.text import files
-from sangam.text.chat import CHATML_TEMPLATE, CHATML_TOKENS, ChatTemplate, Message
+from sangam.text.chat import CHATML_TEMPLATE, CHATML_TOKENS, PLAIN_CHAT, ChatOptions, ChatTemplate, Message
 
 # Above this, encoding is worth another thread.
 LONG_TEXT_CHARS = 2048
@@ -59,13 +61,20 @@ class Tokenizer:
         """Encode a raw prompt, in which special tokens count as such. No token is added."""
         return _encode(self._backend, text)
 
-    def encode_chat(self, messages: list[Message], add_generation_prompt: bool = True) -> list[int]:
+    def encode_chat(self, messages: list[Message], options: ChatOptions = PLAIN_CHAT) -> list[int]:
         """Encode a chat. Only the template can write special tokens: in a message they stay text."""
         if self._template is None:
             raise RequestError("this model has no chat template: send a raw prompt instead", "messages")
         hidden = [Message(role, self._hide_special_tokens(content)) for role, content in messages]
-        token_ids = self.encode(self._template.render(hidden, add_generation_prompt))
-        if hidden == messages:
+        if options.tools or options.variables:
+            options = replace(
+                options,
+                tools=self._hide_within(options.tools),
+                variables=self._hide_within(options.variables),
+            )
+        text = self._template.render(hidden, options, end_marker=f"{self._marker}end")
+        token_ids = self.encode(text)
+        if self._marker not in text:
             return token_ids
         restored: list[int] = []
         for special, run in groupby(token_ids, self._special.__contains__):
@@ -98,6 +107,13 @@ class Tokenizer:
             if token in text:
                 text = text.replace(token, f"{self._marker}{token_id}\ue000")
         return text
+
+    def _hide_within(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._hide_within(key): self._hide_within(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide_within(item) for item in value]
+        return self._hide_special_tokens(value) if isinstance(value, str) else value
 
     def _restore_special_tokens(self, text: str) -> str:
         return re.sub(f"{self._marker}([0-9]+)\ue000", lambda match: self._special[int(match[1])], text)
