@@ -12,7 +12,8 @@ from sangam import __version__
 from sangam.core.errors import RequestError, SangamError
 from sangam.params import in_terms_of_flags
 
-_COMMANDS = ("serve", "generate", "batch", "bench", "worker")  # each is a function in the module of its name
+# Each is a function in the module of its name.
+_COMMANDS = ("serve", "generate", "batch", "bench", "profile", "worker")
 _INTERRUPTED = 130
 
 

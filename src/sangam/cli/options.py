@@ -30,6 +30,16 @@ def model_options(without: Collection[str] = ()) -> Callable[[click.Command], cl
     return add_to
 
 
+def settings_options(names: Collection[str]) -> Callable[[click.Command], click.Command]:
+    """Give a command these flags of `sangam serve`."""
+
+    def add_to(command: click.Command) -> click.Command:
+        command.params += [_option(item) for item in fields(Settings) if item.name in names]
+        return command
+
+    return add_to
+
+
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """Drop the flags that were left out."""
     return {name: value for name, value in options.items() if value is not None and value != ()}

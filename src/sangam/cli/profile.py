@@ -1,0 +1,76 @@
+"""`sangam profile`."""
+
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sangam.cli.options import given, settings_options
+from sangam.core.errors import ConfigError
+from sangam.core.settings import Settings
+
+_SETTINGS = (
+    *("revision", "load_format", "device", "dtype", "quantization", "max_model_len", "max_num_seqs"),
+    *("gpu_memory_utilization", "kv_cache_tokens", "page_size", "enforce_eager"),
+)
+
+
+@settings_options(_SETTINGS)
+@click.command()
+@click.argument("model", default="demo")
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="profile.json",
+    show_default=True,
+    help="The profile to write. Other models in it are kept.",
+)
+@click.option("--name", help="What --model will call it. By default from MODEL, such as llada-8b.")
+@click.option("--seconds", type=float, default=30.0, show_default=True, help="How long to time steps for.")
+@click.option(
+    "--link-speed",
+    type=float,
+    default=200.0,
+    show_default=True,
+    help="GB/s between two workers, which is not measured. The default assumes NVLink.",
+)
+@click.option("--refit", is_flag=True, help="Load no model: fit --output again to the samples in it.")
+def profile(
+    model: str, output: Path, name: str | None, seconds: float, link_speed: float, refit: bool, **options: Any
+) -> None:
+    """Time MODEL's steps on this device, and write a cost model for simulate and plan."""
+    from msgspec.structs import replace
+
+    from sangam.sim.fit import fit_step_cost, relative_errors
+    from sangam.sim.profiles import FORMAT_VERSION, Profile, read_profile, short_name, write_profile
+
+    if not 0 < seconds <= 3600:
+        raise ConfigError(f"--seconds must be above 0 and at most 3600, not {seconds:g}")
+    if not 0.001 <= link_speed <= 1e6:
+        raise ConfigError(f"--link-speed must be between 0.001 and 1000000 GB/s, not {link_speed:g}")
+    settings = Settings(model=model, **given(options))
+    models = read_profile(output).models if refit or (output.is_file() and output.stat().st_size) else {}
+    if not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise ConfigError(f"cannot write the profile {str(output)!r}: no such folder, or no permission")
+
+    if refit:
+        fitted = {
+            key: replace(each, step=fit_step_cost(each.samples, each.step.graph_rows))
+            for key, each in models.items()
+            if each.samples
+        }
+        if not fitted:
+            raise ConfigError(f"the profile {str(output)!r} holds no samples to fit")
+    else:
+        from sangam.profiler import measure
+
+        measured = measure(settings, seconds, link_speed * 1e9, lambda line: click.echo(line, err=True))
+        fitted = {name or short_name(os.path.abspath(model)): measured}
+    write_profile(Profile(FORMAT_VERSION, models | fitted), output)
+    for key, each in fitted.items():
+        error = statistics.median(map(abs, relative_errors(each.step, each.samples)))
+        click.echo(f"{key!r}: {len(each.samples):,} steps, fitted with a median error of {error:.1%}")
+    click.echo(f"Wrote {output}")

@@ -1,0 +1,93 @@
+import json
+import time
+
+import pytest
+import torch
+from click.testing import CliRunner
+from oracle_requests import FOLDERS
+
+from sangam import profiler
+from sangam.cli import sangam
+from sangam.core.errors import ConfigError
+from sangam.core.settings import Settings
+from sangam.engine.startup import load
+from sangam.models.checkpoint import open_checkpoint
+from sangam.sim.profiles import read_profile
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def run(*arguments):
+    result = CliRunner().invoke(sangam, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_a_profile_gathers_models_and_can_be_refitted(tmp_path):
+    path = tmp_path / "cpu.json"
+    flags = ("--device", "cpu", "--seconds", 0.2, "--max-model-len", 96, "--max-num-seqs", 4, "-o", path)
+    run("profile", FOLDERS["tiny-dream"], *flags)
+    run("profile", "--load-format", "dummy", "--dtype", "float32", *flags)
+    profile = read_profile(path)
+    assert list(profile.models) == ["tiny-dream", "demo"]
+    assert profile.models["demo"].serve_flags == ("--dtype", "float32")
+    works = [sample.work for sample in profile.models["demo"].samples]
+    assert {(work.prefills > 0, work.decodes > 0) for work in works} >= {(True, False), (False, True)}
+    assert all(work.decode_rows == 32 * work.decodes for work in works)
+
+    edited = json.loads(path.read_text())
+    edited["models"]["demo"]["step"]["decode_pair_s"] = 1.0
+    path.write_text(json.dumps(edited))
+    run("profile", "--refit", "-o", path)
+    assert read_profile(path) == profile
+
+
+def test_the_gpu_path_marks_steps_that_were_planned_ahead(monkeypatch):
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.at = time.perf_counter()
+
+        def synchronize(self):
+            assert self.at
+
+        def elapsed_time(self, later):
+            return 1000 * (later.at - self.at)
+
+    settings = Settings(device="cpu", max_model_len=64, max_num_seqs=3)
+    checkpoint = open_checkpoint(settings)
+    loaded = load(settings, checkpoint, checkpoint.spec.vocab_size)
+    clock = profiler._Clock(on_gpu=True)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(profiler, "_Clock", lambda _: clock)
+    began = time.perf_counter()
+    samples = profiler._time_phases(loaded, 0.3)
+    assert {sample.planned_ahead for sample in samples} == {True, False}
+    assert 0.1 < sum(sample.seconds for sample in samples) <= samples[-1].end_s < time.perf_counter() - began
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seconds", "nan"], "--seconds must be above 0"),
+        (["--link-speed", "0"], "--link-speed must be between"),
+        (["-o", "missing/profile.json"], "cannot write the profile"),
+        (["-o", "notes.txt"], "line 1 is not valid JSON"),
+        (["--refit"], "cannot read the profile"),
+        (["--max-model-len", "32"], "room for a block of 32"),
+    ],
+)
+def test_bad_flags_are_refused(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ConfigError, match=message):
+        run("profile", "--device", "cpu", *flags)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
