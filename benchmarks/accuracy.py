@@ -92,7 +92,7 @@ def pretrained_logit_error():
         capacity = Capacity(1, len(ids), 1, 1, len(ids))
         pool = torch.zeros(spec.layers, 2, 1, spec.kv_heads, len(ids), spec.head_size, dtype=dtype)
         model = Transformer(weights, CausalKernels(), len(ids), len(ids))
-        return all_logits(Runner(model, pool, capacity, spec.vocab_size), ids)
+        return all_logits(Runner(model, pool, capacity, spec.vocab_size, grammars=None), ids)
 
     exact = logits(torch.float32, False)
     print(f"{PRETRAINED} on {len(ids)} tokens of the licence, against float32")

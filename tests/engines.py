@@ -24,13 +24,16 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FUSED_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def oracle_cases(model, policies=("none", "prefix", "dual")):
+def oracle_cases(model, policies=None):
     cases = map(json.loads, (ORACLE / "cases.jsonl").read_text(encoding="utf-8").splitlines())
-    return [case for case in cases if case["model"] == model and case["policy"] in policies]
+    return [
+        case for case in cases if case["model"] == model and case["policy"] in (policies or case["policy"])
+    ]
 
 
 def request_of(case, **changes):
-    return case["prompt_ids"], Decoding(**request_fields(case) | {"max_tokens": case["canvas"]} | changes)
+    fields = {"max_tokens": case["canvas"], "opening_refreshes": 1 if case["model"] == "tiny-dream" else 2}
+    return case["prompt_ids"], Decoding(**request_fields(case) | fields | changes)
 
 
 def trace(state):

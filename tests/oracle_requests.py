@@ -13,6 +13,12 @@ STORY = [{"role": "user", "content": "Tell a story about Mia the cat."}]
 # Thousands of full passes over a long canvas: it runs until it is cancelled.
 ENDLESS = {"gen_length": 960, "block_length": 960, "steps": 16384, "schedule": "time", "cache": "none"}
 
+_POLICY_FIELDS = {
+    "dkv_decode": {"cache": "dkv"},
+    "dkv_pd": {"cache": "dkv", "reuse_prompt": True},
+    "dkv_prefill": {"cache": "none", "reuse_prompt": True},
+}
+
 Case = dict[str, Any]
 
 
@@ -22,7 +28,7 @@ def sample_cases(model: str) -> list[Case]:
     cheapest = {
         (case["policy"], case["sampler"]["rule"], case["sampler"]["confidence"]): case
         for case in sorted(cases, key=lambda case: -sum(case["rows_per_pass"]))
-        if case["model"] == model and case["policy"] in ("none", "prefix", "dual")
+        if case["model"] == model
     }
     return list(cheapest.values())
 
@@ -30,7 +36,8 @@ def sample_cases(model: str) -> list[Case]:
 def request_fields(case: Case) -> dict[str, Any]:
     sampler = case["sampler"]
     fields = {
-        "cache": case["policy"],
+        **_POLICY_FIELDS.get(case["policy"], {"cache": case["policy"]}),
+        "refresh_interval": case["refresh_interval"] or 8,
         "gen_length": case["canvas"],
         "block_length": case["block"],
         "confidence": {"prob": "probability", "neg_entropy": "entropy"}[sampler["confidence"]],

@@ -9,14 +9,16 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from sangam.cluster.cluster import Cluster
-from sangam.core.decoding import Decoding
 from sangam.core.errors import ConfigError, RequestError, UnavailableError
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
-from sangam.params import Limits, SamplingParams, in_terms_of_flags, resolve
-from sangam.replies import Choice, Reply, Submission, gather_or_cancel
+from sangam.params import SamplingParams, in_terms_of_flags
+from sangam.planning import Planner
+from sangam.replies import Choice, Plan, Reply, Submission, gather_or_cancel
+from sangam.resolving import Limits, resolve
 from sangam.text.checks import quote
 from sangam.text.prompts import PromptEncoder, split_prompts
+from sangam.text.tokenizer import Tokenizer
 from sangam.text.vocabulary import Vocabulary, load_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -34,15 +36,7 @@ class _Loaded:
     vocabulary: Vocabulary
     encoder: PromptEncoder
     cluster: Cluster
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """One choice, checked and ready to start."""
-
-    prompt_ids: list[int]
-    decoding: Decoding
-    stop: Sequence[str]
+    shifted: bool
 
 
 class AsyncLLM:
@@ -79,7 +73,7 @@ class AsyncLLM:
             )
         self._max_default_gen_length = max_default_gen_length
         self._loaded: _Loaded | None = None
-        self._limits: Limits | None = None  # known once the workers are up
+        self._planner: Planner | None = None  # made once the workers are up
         self._started = self._closed = False
         self._slots = asyncio.Semaphore(self.settings.max_pending)
 
@@ -96,7 +90,7 @@ class AsyncLLM:
             checkpoint = open_checkpoint(self.settings)
             vocabulary = load_vocabulary(checkpoint, tokenizer_required=self.settings.load_format != "dummy")
             cluster = Cluster(self.settings, checkpoint, vocabulary.token_limit)
-            self._loaded = _Loaded(vocabulary, PromptEncoder(vocabulary), cluster)
+            self._loaded = _Loaded(vocabulary, PromptEncoder(vocabulary), cluster, checkpoint.spec.shifted)
 
     async def start(self) -> None:
         """Return once the workers can answer."""
@@ -114,22 +108,23 @@ class AsyncLLM:
         self._usable_limits(self._loaded)  # before the wait for the weights
         await self._loaded.cluster.start()
         try:
-            self._limits = self._usable_limits(self._loaded)  # the KV pool may have lowered them
+            limits = self._usable_limits(self._loaded)  # the KV pool may have lowered them
         except ConfigError:
             await self._loaded.cluster.close()
             raise
+        self._planner = Planner(self._loaded.vocabulary, self._loaded.encoder, self.defaults, limits)
 
     async def close(self) -> None:
         """Fail the requests that are left and stop the workers."""
-        running = self._limits is not None and not self._closed
-        self._closed = True
-        if running and self._loaded:
+        was_closed, self._closed = self._closed, True
+        if self._planner and self._loaded and not was_closed:
+            self._planner.close()
             self._loaded.encoder.close()
             await self._loaded.cluster.close()
 
     @property
     def healthy(self) -> bool:
-        return self._limits is not None and not self._closed and self._running.cluster.healthy
+        return self._planner is not None and not self._closed and self._running.cluster.healthy
 
     @property
     def max_length(self) -> int:
@@ -143,6 +138,11 @@ class AsyncLLM:
     @property
     def encoder(self) -> PromptEncoder:
         return self._running.encoder
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for dummy weights that came without one."""
+        return self._running.vocabulary.tokenizer
 
     def status(self) -> dict[str, Any]:
         """The queue and the workers, as `GET /cluster` gives them."""
@@ -168,11 +168,17 @@ class AsyncLLM:
         ]
         return await self._answer_all(encoded, params, "messages")
 
+    async def infill(self, parts: Sequence[str | int], params: SamplingParams | None = None) -> list[Reply]:
+        """Fill the gaps in one text, given as in ["Dear", 4, ", thanks for", 16, "."]."""
+        return await self._answer_all(
+            [await self.encoder.encode_infill(parts, self.max_length)], params, "infill"
+        )
+
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Reply, None]:
         """Continue one raw prompt, piece by piece. Closing the stream cancels the request."""
-        with self.submit(await self.encoder.encode([prompt], self.max_length), params) as submission:
+        with await self.submit(await self.encoder.encode([prompt], self.max_length), params) as submission:
             async with aclosing(submission.pieces()) as pieces:
                 async for piece in pieces:
                     yield piece
@@ -186,11 +192,11 @@ class AsyncLLM:
             async for piece in pieces:
                 yield piece
 
-    def submit(
+    async def submit(
         self, prompts: list[list[int]], params: SamplingParams | None, prompt_param: str = "prompt"
     ) -> Submission:
         """Start every choice of prompts that `encoder` made, or none of them."""
-        planned = self._plan(prompts, params, prompt_param)
+        planned = await self._plan(prompts, params, prompt_param)
         submission = Submission()
         try:
             for index, plan in enumerate(planned):
@@ -206,7 +212,7 @@ class AsyncLLM:
             raise UnavailableError("the model has been closed")
         if not self._started:
             raise UnavailableError("the model has not been started: use `async with`, or await start()")
-        if self._loaded is None or self._limits is None:
+        if self._loaded is None or self._planner is None:
             raise UnavailableError("the model is still loading")
         return self._loaded
 
@@ -215,40 +221,43 @@ class AsyncLLM:
             max_length=loaded.cluster.max_length,
             max_default_gen_length=self._max_default_gen_length,
             stop_ids=loaded.vocabulary.stop_ids,
+            token_limit=loaded.vocabulary.token_limit,
+            shifted=loaded.shifted,
         )
         try:
             resolve(self.defaults, 1, limits)
-        except RequestError:
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise ConfigError(in_terms_of_flags(error)) from None
             raise ConfigError(
                 f"the default canvas leaves no room for a prompt within {limits.max_length} tokens: lower "
                 "--gen-length or --block-length, or raise --max-model-len or --kv-cache-tokens"
             ) from None
         return limits
 
-    def _plan(self, prompts: list[list[int]], params: ParamsForEach, prompt_param: str) -> list[_Plan]:
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(item, SamplingParams) for item in each):
+    async def _plan(self, prompts: list[list[int]], params: ParamsForEach, prompt_param: str) -> list[Plan]:
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()]
+        several = isinstance(params, Sequence)
+        if (several and len(each) != len(prompts)) or not all(
+            isinstance(item, SamplingParams) for item in each
+        ):
             raise RequestError(f"`params` must be a SamplingParams, or a list of {len(prompts)}", "params")
-        tokenizer = self._running.vocabulary.tokenizer
-        assert self._limits is not None
+        assert self._running and self._planner is not None
+        groups = [[prompt] for prompt in prompts] if several else [prompts]
         plans = []
-        for prompt_ids, item in zip(prompts, each, strict=True):
-            merged = item.with_defaults(self.defaults)
-            if merged.stop and tokenizer is None:
-                raise RequestError("`stop` needs a tokenizer, and this model has none", "stop")
-            for decoding in resolve(merged, len(prompt_ids), self._limits, prompt_param):
-                plans.append(_Plan(prompt_ids, decoding, merged.stop or ()))
+        for group, item in zip(groups, each, strict=True):
+            plans += await self._planner.plan(group, item, prompt_param)
         return plans
 
-    def _start_choice(self, index: int, plan: _Plan) -> Choice:
+    def _start_choice(self, index: int, plan: Plan) -> Choice:
         running = self._running
-        generation = running.cluster.submit(plan.prompt_ids, plan.decoding)
-        return Choice(index, plan.prompt_ids, generation, running.vocabulary.tokenizer, plan.stop)
+        generation = running.cluster.submit(plan.prompt_ids, plan.decoding, bool(plan.params.diffusing))
+        return Choice(index, plan, generation, running.vocabulary)
 
     async def _answer_all(
         self, prompts: list[list[int]], params: ParamsForEach, prompt_param: str
     ) -> list[Reply]:
-        async def answer(index: int, plan: _Plan) -> Reply:
+        async def answer(index: int, plan: Plan) -> Reply:
             async with self._slots:  # a long list waits here rather than overflowing the queue
                 choice = self._start_choice(index, plan)
                 try:
@@ -256,7 +265,7 @@ class AsyncLLM:
                 finally:
                     choice.cancel()
 
-        plans = self._plan(prompts, params, prompt_param)
+        plans = await self._plan(prompts, params, prompt_param)
         return await gather_or_cancel(answer(index, plan) for index, plan in enumerate(plans))
 
 

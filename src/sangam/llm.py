@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from sangam.async_llm import AsyncLLM, Conversation, ParamsForEach, Prompt
 from sangam.core.errors import UnavailableError
+from sangam.params import SamplingParams
 from sangam.replies import Reply
 
 T = TypeVar("T")
@@ -47,6 +48,10 @@ class LLM:
     ) -> list[Reply]:
         """Answer one conversation or a list of them."""
         return self._loop.call(self._llm.chat, conversations, params)
+
+    def infill(self, parts: Sequence[str | int], params: SamplingParams | None = None) -> list[Reply]:
+        """Fill the gaps in one text, given as in ["Dear", 4, ", thanks for", 16, "."]."""
+        return self._loop.call(self._llm.infill, parts, params)
 
     def close(self) -> None:
         self._finalizer()

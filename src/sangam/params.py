@@ -1,28 +1,25 @@
-"""What a request may ask for. Every check on it is here, for HTTP, Python and the flags alike."""
+"""What a request may ask for. Each field is checked here, for HTTP, Python and the flags alike."""
 
 # ruff: noqa: RUF009 (`_param` returns a field, not a shared default)
 
 import re
-import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Real
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, cast, get_args, get_origin
 
-from sangam.core.decoding import Cache, Confidence, Decoding, Schedule
+from sangam.core.decoding import Cache, Confidence, Schedule
 from sangam.core.errors import RequestError
 from sangam.core.settings import flag_of
 from sangam.text.checks import check_unicode, quote
 
-DEFAULT_MAX_TOKENS = 256
-DEFAULT_BLOCK_LENGTH = 32
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARS = 256
+MAX_BIASES = 1024
+MAX_GRAMMAR_CHARS = 2**18
 
 _RULES = ("threshold", "steps", "factor")
 _GREEDY_BELOW = 1e-5  # dividing logits by less can overflow, and changes no choice
-_SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that the seeds of a request's choices all differ
-_DECODING_FIELDS = frozenset(item.name for item in fields(Decoding))
 
 
 def _param(help: str, between: tuple[float, float] | None = None, flag: bool = True) -> Any:
@@ -35,6 +32,7 @@ class SamplingParams:
     """The fields of a request. One left at None takes the server's default.
 
     A field is checked by its annotation and range, and reaches `Decoding` if that has one of its name.
+    The range of a text is that of its length.
     """
 
     max_tokens: int | None = _param("Most tokens to return. By default, the whole canvas.", (1, 2**63 - 1))
@@ -44,6 +42,7 @@ class SamplingParams:
     )
     block_length: int | None = _param("Positions unmasked together; 32 by default.", (1, 2**17))
     cache: Cache | None = _param("Which KV is reused between passes; dual by default.")
+    refresh_interval: int | None = _param("Passes between the refreshes of dkv; 8 by default.", (1, 16384))
     suffix_window: int | None = _param("Lossy: attend to only this many masks beyond the block.", (0, 2**17))
     reuse_prompt: bool | None = _param("Lossy: compute the prompt's KV once, not at every refresh.")
     threshold: float | None = _param(
@@ -53,20 +52,42 @@ class SamplingParams:
     factor: float | None = _param("Instead: adapt the count to the confidences, by this factor.", (1e-6, 1e6))
     schedule: Schedule | None = _param("How steps shares out a block; even by default.")
     confidence: Confidence | None = _param("What ranks positions; probability by default. Others need steps.")
+    tempered_confidence: bool | None = _param("Measure confidence after temperature, top-k and top-p.")
+    stop_last: bool | None = _param("Rank stop tokens below all others, so that a block's text comes first.")
     temperature: float | None = _param("0, the default, is greedy.", (0, 100))
+    top_k: int | None = _param("Draw from this many likeliest tokens; 0 or -1 is all.", (-1, 2**63 - 1))
+    top_p: float | None = _param("Draw from the likeliest tokens that hold this much probability.", (0, 1))
+    min_p: float | None = _param("Draw from tokens with this share of the best one's probability.", (0, 1))
+    presence_penalty: float | None = _param("Lowers the logits of tokens in the reply so far.", (-2, 2))
+    frequency_penalty: float | None = _param("The same, for each time that a token appears.", (-2, 2))
+    repetition_penalty: float | None = _param(
+        "Divides the logits of tokens in the prompt or the reply; 1 is off.", (0.01, 100)
+    )
+    logit_bias: Mapping[Any, float] | None = _param("Added to these token ids' logits.", flag=False)
+    logprobs: int | None = _param("Score each token, and this many alternatives.", (0, 20), flag=False)
     seed: int | None = _param(
         "Fixes the random draws. By default, a new one each time.", (-(2**63), 2**64 - 1)
     )
     ignore_eos: bool | None = _param("Do not stop at a stop token.")
     return_token_ids: bool | None = _param("Add token ids and commit passes to HTTP replies.")
     stop: str | Sequence[str] | None = _param("End the reply before this text. May be repeated.")
+    stop_token_ids: Sequence[int] | None = _param("End the reply at these tokens too.", flag=False)
+    min_tokens: int | None = _param("Allow no stop token among so many first tokens.", (0, 2**17))
+    suffix: str | None = _param("The text that follows the reply.", (0, 2**20), flag=False)
+    response_format: Mapping[str, Any] | None = _param("JSON output, as in OpenAI's API.", flag=False)
+    grammar: str | None = _param(
+        "The reply follows this grammar, in llguidance's Lark.", (1, MAX_GRAMMAR_CHARS), flag=False
+    )
+    diffusing: bool | None = _param("A stream shows the whole text after each pass, masks included.")
+    priority: int | None = _param("Lower goes first; 0 by default.", (-(2**63), 2**63 - 1))
     n: int | None = _param("Replies to each prompt.", (1, 128), flag=False)
 
     def __post_init__(self) -> None:
-        for item in fields(self):
-            if (value := getattr(self, item.name)) is not None:
-                checked = _check_stop(value) if item.name == "stop" else _check(item, value)
-                object.__setattr__(self, item.name, checked)
+        for name, value in self.given().items():
+            checked = (
+                _COMPOUND_CHECKS[name](value) if name in _COMPOUND_CHECKS else _check(_FIELDS[name], value)
+            )
+            object.__setattr__(self, name, checked)
         rules = [rule for rule in _RULES if getattr(self, rule) is not None]
         if len(rules) > 1:
             raise RequestError(f"`{rules[0]}` and `{rules[1]}` are different rules: give only one", rules[1])
@@ -92,55 +113,6 @@ class SamplingParams:
         return (self.temperature or 0) < _GREEDY_BELOW
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """What a running model allows."""
-
-    max_length: int  # of prompt plus canvas
-    max_default_gen_length: int
-    stop_ids: tuple[int, ...]
-
-
-def resolve(
-    params: SamplingParams, prompt_length: int, limits: Limits, prompt_param: str = "prompt"
-) -> list[Decoding]:
-    """How each of the `n` replies to one prompt is decoded. `params` has the server's defaults in it."""
-    if prompt_length == 0:
-        raise RequestError("the prompt is empty", prompt_param)
-    block = params.block_length or DEFAULT_BLOCK_LENGTH
-    max_tokens = params.max_completion_tokens or params.max_tokens
-    room = limits.max_length - prompt_length
-    if params.gen_length is not None:
-        blocks = -(-params.gen_length // block)
-    else:
-        wanted = -(-(max_tokens or DEFAULT_MAX_TOKENS) // block)
-        blocks = max(1, min(wanted, min(room, limits.max_default_gen_length) // block))
-    canvas = blocks * block
-    if canvas > room:
-        at_fault = "gen_length" if room >= block else "block_length" if room >= DEFAULT_BLOCK_LENGTH else None
-        raise RequestError(
-            f"the request is too long: a prompt of {prompt_length} tokens and a canvas of {canvas} exceed "
-            f"the maximum context length of {limits.max_length} tokens; "
-            + (f"lower `{at_fault}`" if at_fault else "shorten the prompt"),
-            at_fault or prompt_param,
-            "context_length_exceeded",
-        )
-    values = {name: value for name, value in params.given().items() if name in _DECODING_FIELDS}
-    values.update(
-        gen_length=canvas,
-        max_tokens=min(canvas, max_tokens or canvas),
-        block_length=block,
-        steps=params.steps and max(params.steps, blocks),
-        temperature=0.0 if params.greedy else params.temperature,
-        stop_ids=() if params.ignore_eos else limits.stop_ids,
-    )
-    values.pop("seed", None)
-    seed = secrets.randbits(64) if params.seed is None else params.seed
-    return [
-        Decoding(**values, seed=(seed + choice * _SEED_STRIDE) % 2**64) for choice in range(params.n or 1)
-    ]
-
-
 def in_terms_of_flags(error: RequestError) -> str:
     """The message of an error in a field that a flag set."""
     flags = {item.name for item in fields(SamplingParams) if item.metadata["flag"]}
@@ -157,11 +129,16 @@ def _check(item: Field[Any], value: Any) -> object:
         if isinstance(value, bool):
             return value
         expected = "true or false"
+    elif kind is str:
+        low, high = item.metadata["between"]
+        if isinstance(value, str) and low <= len(value) <= high:
+            check_unicode(value, name)
+            return value
+        expected = f"text of {low} to {high} characters"
     else:
         low, high = item.metadata["between"]
-        # NaN fails the comparison. Some JSON writers spell the integer 64 as 64.0.
-        number = isinstance(value, Real) and not isinstance(value, bool)
-        if number and low <= value <= high and (kind is float or value == int(value)):
+        # Some JSON writers spell the integer 64 as 64.0.
+        if _is_between(value, low, high) and (kind is float or value == int(value)):
             return kind(value)
         expected = f"{'an integer' if kind is int else 'a number'} from {low} to {high}"
     raise RequestError(f"`{name}` must be {expected}, not {quote(value)}", name)
@@ -180,3 +157,52 @@ def _check_stop(value: object) -> tuple[str, ...]:
             )
         check_unicode(string, "stop")
     return tuple(strings)
+
+
+def _check_token_ids(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple) or len(value) > MAX_STOP_STRINGS or not all(map(_is_id, value)):
+        raise RequestError(
+            f"`stop_token_ids` must be a list of at most {MAX_STOP_STRINGS} token ids, not {quote(value)}",
+            "stop_token_ids",
+        )
+    return tuple(map(int, value))
+
+
+def _check_bias(value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping) or len(value) > MAX_BIASES:
+        raise RequestError(
+            f"`logit_bias` must map at most {MAX_BIASES} token ids to numbers, not be {quote(value)}",
+            "logit_bias",
+        )
+    for key, amount in value.items():
+        if not (_is_id(key) or (isinstance(key, str) and re.fullmatch("[0-9]{1,9}", key))):
+            raise RequestError(f"the keys of `logit_bias` must be token ids, not {quote(key)}", "logit_bias")
+        if not _is_between(amount, -100, 100):
+            raise RequestError(
+                f"`logit_bias` must hold numbers from -100 to 100, not {quote(amount)}", "logit_bias"
+            )
+    return {int(key): float(amount) for key, amount in value.items()}
+
+
+def _check_format(value: object) -> object:
+    if not isinstance(value, Mapping):
+        raise RequestError(f"`response_format` must be an object, not {quote(value)}", "response_format")
+    return value
+
+
+def _is_id(value: Any) -> bool:
+    return _is_between(value, 0, 2**31 - 1) and value == int(value)
+
+
+def _is_between(value: Any, low: float, high: float) -> bool:
+    """NaN fails the comparison."""
+    return isinstance(value, Real) and not isinstance(value, bool) and bool(low <= cast(float, value) <= high)
+
+
+_COMPOUND_CHECKS: dict[str, Callable[[object], object]] = {
+    "stop": _check_stop,
+    "stop_token_ids": _check_token_ids,
+    "logit_bias": _check_bias,
+    "response_format": _check_format,
+}
+_FIELDS = {item.name: item for item in fields(SamplingParams)}

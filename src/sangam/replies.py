@@ -1,14 +1,17 @@
 """Follows generations in the cluster and turns their tokens into replies."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Coroutine, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Collection, Coroutine, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sangam.cluster.generation import Generation, Update
-from sangam.core.decoding import FinishReason
+from sangam.core.decoding import Decoding, FinishReason, TokenScore
+from sangam.core.state import MASKED
+from sangam.params import SamplingParams
 from sangam.text.detokenizer import Detokenizer
-from sangam.text.tokenizer import Tokenizer
+from sangam.text.infill import Gaps
+from sangam.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,29 +21,49 @@ class Reply:
     index: int  # prompt by prompt, then choice by choice
     text: str  # without special tokens or the stop string
     token_ids: list[int]  # with the stop token, if one ended the reply
-    commit_passes: list[int]  # the pass, from 0, that fixed each token
+    commit_passes: list[int]  # the pass, from 0, that fixed each token; -1 for an infill's given text
     prompt_token_ids: list[int]
     finish_reason: FinishReason | None  # None until a stream's last piece
     forward_passes: int  # so far
+    prompt_tokens: int = 0  # with those of a suffix, or of an infill's given text
+    logprobs: list[TokenScore] | None = None  # for each of `token_ids`, if asked for
+    gaps: list[str] | None = None  # what filled each gap of an infill, on its last piece
+    # With `diffusing`, what follows the final tokens so far. None is a mask.
+    draft: list[TokenScore | None] | None = None
+    draft_text: str = ""
+
+    @property
+    def completion_tokens(self) -> int:
+        """How many of `token_ids` the model wrote."""
+        return len(self.commit_passes) - self.commit_passes.count(-1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One choice, checked and ready to start."""
+
+    prompt_ids: list[int]
+    decoding: Decoding
+    params: SamplingParams
+    infill: bool = False
 
 
 class Choice:
     """One running generation. Whoever makes one must cancel it in the end."""
 
-    def __init__(
-        self,
-        index: int,
-        prompt_ids: list[int],
-        generation: Generation,
-        tokenizer: Tokenizer | None,
-        stop: Sequence[str],
-    ) -> None:
+    def __init__(self, index: int, plan: Plan, generation: Generation, vocabulary: Vocabulary) -> None:
+        self.plan = plan
         self._index = index
-        self._prompt_ids = prompt_ids
         self._generation = generation
+        self._vocabulary = vocabulary
         self._updates = aiter(generation)
-        self._detokenizer = Detokenizer(tokenizer, stop) if tokenizer else None
-        self._has_stop_strings = bool(stop)
+        tokenizer, template = vocabulary.tokenizer, plan.decoding.template
+        self._detokenizer = Detokenizer(tokenizer, plan.params.stop or ()) if tokenizer else None
+        self._prompt_tokens = len(plan.prompt_ids) + len(template) - template.count(MASKED)
+        self._gaps = (
+            Gaps(template, () if plan.params.ignore_eos else vocabulary.stop_ids) if plan.infill else None
+        )
+        self._lead = plan.prompt_ids if plan.infill else []  # spoken before the first tokens
 
     def cancel(self) -> None:
         self._generation.cancel()
@@ -49,38 +72,59 @@ class Choice:
         return self._piece(await anext(self._updates))
 
     async def whole(self) -> Reply:
-        if not self._has_stop_strings:  # then nothing needs a look at each pass
+        if not self.plan.params.stop:  # then nothing needs a look at each pass
             await self._generation.finished()
-        pieces = [await self.next_piece()]
-        while pieces[-1].finish_reason is None:
-            pieces.append(await self.next_piece())
-        return Reply(
-            index=self._index,
+        pieces = [last := await self.next_piece()]
+        while last.finish_reason is None:
+            pieces.append(last := await self.next_piece())
+        if len(pieces) == 1:
+            return last
+        scores = [score for piece in pieces for score in piece.logprobs or ()]
+        return replace(
+            last,
             text="".join(piece.text for piece in pieces),
             token_ids=[token for piece in pieces for token in piece.token_ids],
             commit_passes=[number for piece in pieces for number in piece.commit_passes],
-            prompt_token_ids=self._prompt_ids,
-            finish_reason=pieces[-1].finish_reason,
-            forward_passes=pieces[-1].forward_passes,
+            logprobs=None if last.logprobs is None else scores,
         )
 
     def _piece(self, update: Update) -> Reply:
         text, kept, finish_reason = "", len(update.token_ids), update.finish_reason
-        if self._detokenizer:
-            spoken = update.token_ids[:-1] if finish_reason == "stop" else update.token_ids
-            text, used = self._detokenizer.feed(spoken, last=finish_reason is not None)
+        draft, draft_text, gaps = update.draft, "", None
+        if self._detokenizer and (tokenizer := self._vocabulary.tokenizer):
+            text, used = self._detokenizer.feed(self._spoken(update), last=finish_reason is not None)
             if self._detokenizer.stopped:
-                kept, finish_reason = used, "stop"
+                kept, finish_reason, draft = used, "stop", draft and []
                 self.cancel()
+            if draft is not None and finish_reason is None:
+                mask = tokenizer.decode([self._vocabulary.mask_id])
+                draft_text = self._detokenizer.preview(
+                    [score.token_id if score else None for score in draft], mask
+                )
+            if self._gaps and finish_reason is not None:
+                gaps = [tokenizer.decode(filling, skip_special=True) for filling in self._gaps.fillings()]
+                whole = self.plan.decoding.max_tokens == self.plan.decoding.gen_length
+                finish_reason = "stop" if whole else "length"
         return Reply(
             index=self._index,
             text=text,
             token_ids=update.token_ids[:kept],
             commit_passes=update.commit_passes[:kept],
-            prompt_token_ids=self._prompt_ids,
+            prompt_token_ids=self.plan.prompt_ids,
             finish_reason=finish_reason,
             forward_passes=update.forward_passes,
+            prompt_tokens=self._prompt_tokens,
+            logprobs=update.scores and update.scores[:kept],
+            gaps=gaps,
+            draft=draft,
+            draft_text=draft_text,
         )
+
+    def _spoken(self, update: Update) -> list[int]:
+        if self._gaps is None:
+            return update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
+        lead, self._lead = self._lead, []
+        return lead + self._gaps.feed(update.token_ids)
 
 
 class Submission:

@@ -2,14 +2,15 @@
 
 import math
 
-from sangam.core.state import MASKED, RequestState, pinned
+from sangam.core.state import MASKED, RequestState, first_canvas, pinned
 
 VOCABULARY = 23
 
 
-def run_pass(planned, prompt_length, tokens, kv, kv_rows):
+def run_pass(planned, state, tokens, kv, kv_rows):
     """Update `tokens` and `kv` as a device would, and return a token or -1 for each candidate."""
-    ids = tokens[:prompt_length] + [MASKED] * len(tokens) if planned.rebuilds else tokens
+    prompt_length = len(state.prompt)
+    ids = state.prompt + first_canvas(state.decoding) if planned.rebuilds else tokens
     seen = tuple(
         max(ids[position], MASKED) if position in planned.rows else kv[kv_rows[position]]
         for position in range(planned.keys)
@@ -37,7 +38,9 @@ def undisturbed(prompt, decoding, planner):
     tokens, kv = prompt + state.canvas, {}
     while state.finish_reason is None:
         planned = planner.next_pass(state)
-        result = run_pass(planned, len(prompt), tokens, kv, range(state.length))
+        result = run_pass(planned, state, tokens, kv, range(state.length))
         offsets = [offset for offset, token in zip(planned.candidates, result, strict=True) if token >= 0]
         state.commit(offsets, [token for token in result if token >= 0])
+        state.restart_if_emptied()
+        tokens = prompt + state.canvas
     return state

@@ -59,7 +59,7 @@ class FakeWorker:
                     raise PoisonedError
                 if upload is not None:
                     self._tokens[slot] = upload
-                result += run_pass(planned, len(prompt), self._tokens[slot], self.kv, self.kv_rows(pages))
+                result += run_pass(planned, tenant.state, self._tokens[slot], self.kv, self.kv_rows(pages))
 
     def offer(self, tenants):
         for tenant in tenants:

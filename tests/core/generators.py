@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from sangam.core.decoding import Decoding
 from sangam.core.policies import POLICIES
 from sangam.core.room import Capacity
+from sangam.core.state import MASKED
 
 MAX_LENGTH = 24
 
@@ -16,7 +17,15 @@ prompts = st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=8)
 def decodings(draw):
     block_length = draw(st.sampled_from([4, 8, 2, 1]))
     gen_length = block_length * draw(st.integers(1, min(4, 16 // block_length)))
+    template = ()
+    if draw(st.integers(0, 3)) == 0:
+        template = (MASKED, *draw(st.lists(st.sampled_from([MASKED, 5, 5]), max_size=15)))
+        gen_length = len(template)
     return Decoding(
+        template=template,
+        priority=draw(st.sampled_from([0, 0, -1, 7])),
+        refresh_interval=draw(st.integers(1, 4)),
+        opening_refreshes=draw(st.integers(1, 2)),
         gen_length=gen_length,
         max_tokens=gen_length - draw(st.integers(0, gen_length - 1)),
         block_length=block_length,

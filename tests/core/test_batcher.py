@@ -162,4 +162,4 @@ def test_cancelled_prefills_do_not_pile_up_behind_a_blocked_head():
     for request in range(1, 1000):
         batcher.add(request, 10, (request,))
         batcher.remove(request)
-    assert len(batcher._unseated) <= 2
+    assert max(map(len, (*batcher._line._by_order, *batcher._line._by_priority))) <= 2

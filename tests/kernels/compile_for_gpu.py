@@ -53,8 +53,9 @@ def trace_a_step(name, capability, fp8):
     capacity = Capacity(pages=8, page_size=128, seats=1, token_budget=1, max_length=1024)
     model = Transformer(Weights(spec, torch.bfloat16, CPU, fp8), kernels, capacity.step_rows, 1024)
     pool = torch.empty(2, 2, 8, spec.kv_heads, 128, spec.head_size, dtype=torch.bfloat16)
-    runner = Runner(model, pool, capacity, spec.vocab_size - 100)
+    runner = Runner(model, pool, capacity, spec.vocab_size - 100, grammars=None)
     runner.launch(runner._example(1024))
+    runner.launch(runner._example(2, replace(runner._example(2).passes[0][0].state.decoding, min_tokens=1)))
     pages = torch.zeros(1, dtype=torch.int32)
     kernels.copy_pages(pool, pages, pool, pages)
 

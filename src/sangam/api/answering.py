@@ -67,7 +67,7 @@ async def start_answer(llm: AsyncLLM, model_name: str, route: str, body: Mapping
     else:
         prompts = await llm.encoder.encode(_split(given["prompt"], n), llm.max_length)
     try:
-        submission = llm.submit(prompts, options.params, prompt_param)
+        submission = await llm.submit(prompts, options.params, prompt_param)
     except OverloadedError:
         _require_admissible(llm, len(prompts) * n, "n" if n > 1 else prompt_param)
         raise

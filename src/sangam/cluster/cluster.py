@@ -121,7 +121,8 @@ class Cluster:
             "workers": [member.describe() for member in self._members.by_id.values()],
         }
 
-    def submit(self, prompt_ids: list[int], decoding: Decoding) -> Generation:
+    def submit(self, prompt_ids: list[int], decoding: Decoding, drafts: bool = False) -> Generation:
+        """With `drafts`, every pass gives an update, and not only one that makes tokens final."""
         length = len(prompt_ids) + decoding.gen_length
         if length > self.max_length:
             raise RequestError(
@@ -135,7 +136,7 @@ class Cluster:
             raise OverloadedError(f"{self._router.waiting} requests are already waiting (--max-pending)")
         request, state = next(self._request_ids), RequestState.begin(prompt_ids, decoding)
         cancel = functools.partial(self._cancel, request)
-        generation = self._generations[request] = Generation(state, cancel)
+        generation = self._generations[request] = Generation(state, cancel, drafts)
         if (timeout := self._settings.request_timeout) is not None:
             error = RequestTimeoutError(f"the request took more than {timeout:g} s (--request-timeout)")
             generation.deadline = asyncio.get_running_loop().call_later(timeout, self._end, request, error)
@@ -167,9 +168,11 @@ class Cluster:
     def _receive(self, member: Member, message: object) -> None:
         match message:
             case Passed():
-                self._router.report(member.id, message)
-                generation = self._generations.get(message.request)
-                if generation is not None and generation.advance():
+                if not self._router.report(member.id, message):
+                    return
+                if message.failure is not None:
+                    self._end(message.request, RequestError(message.failure))
+                elif self._generations[message.request].advance(message):
                     self._end(message.request, None)
             case Started() | Fetched():
                 self._router.report(member.id, message)

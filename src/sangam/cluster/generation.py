@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from sangam.core.decoding import FinishReason
+from sangam.core.decoding import FinishReason, TokenScore
+from sangam.core.messages import Passed
 from sangam.core.state import RequestState
 
 
@@ -14,24 +15,33 @@ class Update:
     commit_passes: list[int]
     finish_reason: FinishReason | None
     forward_passes: int
+    scores: list[TokenScore] | None  # for the same tokens, if the request asked
+    draft: list[TokenScore | None] | None  # from there to the end of the block; None is a mask
 
 
 class Generation:
-    def __init__(self, state: RequestState, cancel: Callable[[], None]) -> None:
+    def __init__(self, state: RequestState, cancel: Callable[[], None], drafts: bool = False) -> None:
         self.cancel = cancel
         self.deadline: asyncio.TimerHandle | None = None
         self._state = state
         # Copied as they settle, because a replay rewinds the state.
         self._token_ids: list[int] = []
         self._commit_passes: list[int] = []
+        self._scores: dict[int, TokenScore] = {}  # by offset, until delivered
+        self._drafts = drafts
         self._delivered = 0
         self._error: Exception | None = None
         self._changed = asyncio.Event()
         self._ended = asyncio.Event()
 
-    def advance(self) -> bool:
+    def advance(self, passed: Passed) -> bool:
         """Take in the state's latest pass, and say whether the reply is complete."""
         state = self._state
+        if passed.scores:
+            scored = zip(passed.offsets, passed.scores, strict=True)
+            self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))
+        if self._drafts:
+            self._changed.set()
         new = slice(len(self._token_ids), min(state.settled, state.decoding.max_tokens))
         if new.stop > new.start:
             self._token_ids += state.canvas[new]
@@ -58,6 +68,32 @@ class Generation:
             new, self._delivered = slice(self._delivered, None), len(self._token_ids)
             ended = self._ended.is_set()
             reason = self._state.finish_reason if ended else None
-            yield Update(self._token_ids[new], self._commit_passes[new], reason, self._state.passes)
+            scores = draft = None
+            if self._state.decoding.logprobs is not None:
+                scores = list(map(self._take_score, range(new.start, self._delivered)))
+            if self._drafts:
+                draft = [] if ended else self._draft()
+            yield Update(
+                self._token_ids[new], self._commit_passes[new], reason, self._state.passes, scores, draft
+            )
             if ended:
                 return
+
+    def _take_score(self, offset: int) -> TokenScore:
+        return self._scores.pop(offset, None) or _certain(self._token_ids[offset])
+
+    def _draft(self) -> list[TokenScore | None]:
+        """An infill shows all of its text from the start."""
+        state, decoding = self._state, self._state.decoding
+        end = min(state.length if decoding.template else state.block_offsets.stop, decoding.max_tokens)
+        draft: list[TokenScore | None] = []
+        for offset in range(self._delivered, end):
+            if (token := state.canvas[offset]) in decoding.stop_ids:
+                break
+            draft.append(None if token < 0 else self._scores.get(offset) or _certain(token))
+        return draft
+
+
+def _certain(token: int) -> TokenScore:
+    """The score of a token that the request gave."""
+    return TokenScore(token, 0.0, [])

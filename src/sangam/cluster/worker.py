@@ -13,6 +13,7 @@ from typing import NoReturn, cast
 
 import msgspec
 
+from sangam.cluster.compiling import CompileFirst
 from sangam.cluster.launch import WorkerOptions
 from sangam.cluster.messages import Accepted, Draining, Failed, Heartbeat, Loading, Peer, PeerGone, Ready
 from sangam.cluster.uplink import Uplink
@@ -58,6 +59,7 @@ class Worker:
             lambda fetched: uplink.send([fetched]),
         )
         self._loop = WorkerLoop(self._scheduler, loaded.runner, self._transfers, self._report, pool.is_cuda)
+        self._commands = CompileFirst(loaded.grammars.compile, self._loop.commands.put)
         dtype = cast(Dtype, str(pool.dtype).removeprefix("torch."))
         fingerprint = loaded.weights.fingerprint()
         self._ready = Ready(loaded.capacity, str(pool.device), dtype, fingerprint, *self._transfers.address)
@@ -92,7 +94,7 @@ class Worker:
 
     def _receive(self, message: object) -> None:
         if isinstance(message, Command):
-            self._loop.commands.put(message)
+            self._commands.put(message)
         elif isinstance(message, Peer):
             self._transfers.add_peer(message.worker, (message.host, message.port))
         elif isinstance(message, PeerGone):

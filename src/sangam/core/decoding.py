@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Cache = Literal["dual", "prefix", "none"]
+Cache = Literal["dual", "prefix", "none", "dkv"]
 Schedule = Literal["even", "time"]
-Confidence = Literal["probability", "entropy"]
+Confidence = Literal["probability", "entropy", "margin", "random"]
 FinishReason = Literal["stop", "length"]
 
 
@@ -16,17 +16,42 @@ class Decoding:
     The rule is `steps` if that is set, else `factor` if that is set, else `threshold`.
     """
 
-    gen_length: int  # a multiple of block_length
+    gen_length: int  # a multiple of block_length, unless there is a template
     max_tokens: int  # 1 to gen_length
     block_length: int = 32
     cache: Cache = "dual"
+    refresh_interval: int = 8
+    opening_refreshes: int = 2  # with which `dkv` begins a block: its authors use 2 for LLaDA, 1 for Dream
     suffix_window: int | None = None
     reuse_prompt: bool = False
     threshold: float = 0.9
     steps: int | None = None  # for the whole canvas; every block gets at least one
     schedule: Schedule = "even"
     factor: float | None = None
-    confidence: Confidence = "probability"  # entropy needs steps
+    confidence: Confidence = "probability"  # the others need steps
+    tempered_confidence: bool = False
+    stop_last: bool = False
     temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0  # 0 to 2**64 - 1
     stop_ids: tuple[int, ...] = ()  # empty to ignore the end token
+    min_tokens: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # how many alternatives to score beside each token
+    grammar: str | None = None  # in llguidance's dialect of Lark
+    template: tuple[int, ...] = ()  # the first canvas, where that holds given tokens; it starts with a mask
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScore:
+    """A token's log-probability in the pass that committed it, before any bias, penalty or temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens there, best first

@@ -7,6 +7,7 @@ so that a late message about an earlier attempt is recognised and dropped.
 from dataclasses import dataclass
 from typing import Literal
 
+from sangam.core.decoding import TokenScore
 from sangam.core.state import RequestState
 
 
@@ -47,7 +48,7 @@ class Release:
 
 @dataclass(slots=True)
 class Keep:
-    """Which requests begin their next block on the same worker rather than go back to the Router."""
+    """Which requests begin their next turn on the same worker rather than go back to the Router."""
 
     requests: Literal["all", "resident", "none"]
 
@@ -77,6 +78,8 @@ class Passed:
     offsets: list[int]
     tokens: list[int]
     left: bool
+    scores: list[TokenScore] | None = None
+    failure: str | None = None
 
 
 @dataclass(slots=True)

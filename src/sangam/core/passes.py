@@ -1,7 +1,9 @@
 """A request's next pass, put together from its cache policy and its unmasking rule."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from sangam.core.decoding import TokenScore
 from sangam.core.policies import keys_in_block, policy_of, rows_of_pass
 from sangam.core.rules import Commit, commit_rule
 from sangam.core.state import RequestState
@@ -11,11 +13,14 @@ from sangam.core.state import RequestState
 class Pass:
     number: int
     prefill: bool
-    rows: range  # the KV rows that it runs; each is that position, except as `keys_in_block` says
+    rows: Sequence[int]  # the KV rows that it runs, ascending; each is that position, but see `keys_in_block`
     keys: int
     candidates: list[int]  # the canvas offsets that it may commit
     commit: Commit
-    rebuilds: bool = False  # repeats pass 0 on a canvas of masks, only for the prompt's KV
+    rebuilds: bool = False  # repeats pass 0 on the first canvas, only for the prompt's KV
+    # Set by the runner when the pass has run:
+    scores: Mapping[int, TokenScore] | None = None  # by offset, if the request asked for them
+    failure: str | None = None  # why the request cannot go on
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class PassPlanner:
         candidates = state.masked_offsets()
         if self.forced_commits:
             commit = Commit(*self.forced_commits)
-        elif self.shifted and policy.decodes and block_pass == 0:
+        elif self.shifted and block_pass == 0 and policy.decodes and not policy.follows_shift:
             # A decode lacks the row that predicts the block's first position, so the prefill fixes it.
             candidates, commit = candidates[:1], Commit()
         else:

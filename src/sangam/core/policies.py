@@ -1,58 +1,84 @@
 """Cache policies: which rows a request's next pass runs.
 
 A pass overwrites the KV of the rows that it runs, and they attend to the KV of the whole sequence.
+A refresh runs them all. Passes are counted from 0 within each block.
 """
 
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sangam.core.decoding import Cache
+from sangam.core.decoding import Cache, Decoding
 from sangam.core.state import RequestState
 
 
-class Rows(NamedTuple):
-    prefill: bool
-    positions: range
-
-
-def no_cache(state: RequestState, block_pass: int) -> Rows:
-    return Rows(True, range(state.length))
-
-
-def prefix_cache(state: RequestState, block_pass: int) -> Rows:
-    if block_pass == 0:
-        return no_cache(state, block_pass)
-    return Rows(False, range(len(state.prompt) + state.block_offsets.start, state.length))
-
-
-def dual_cache(state: RequestState, block_pass: int) -> Rows:
-    if block_pass == 0:
-        return no_cache(state, block_pass)
+def _block(state: RequestState, block_pass: int, shifted: bool) -> range:
     block, start = state.block_offsets, len(state.prompt)
-    return Rows(False, range(start + block.start, start + block.stop))
+    return range(start + block.start, start + block.stop)
+
+
+def _block_and_beyond(state: RequestState, block_pass: int, shifted: bool) -> range:
+    return range(len(state.prompt) + state.block_offsets.start, state.length)
+
+
+def _lately_masked(state: RequestState, block_pass: int, shifted: bool) -> list[int]:
+    """dKV-Cache: the rows that predict what the previous pass saw masked, so a new token runs once more."""
+    previous, start = state.block_first_pass + block_pass - 1, len(state.prompt) - shifted
+    canvas, commit_passes = state.canvas, state.commit_passes
+    offsets = range(state.block_offsets.start, len(canvas))
+    rows = [start + offset for offset in offsets if canvas[offset] < 0 or commit_passes[offset] >= previous]
+    # The last row predicts nothing in a shifted model. The reference runs it this once.
+    return [*rows, state.length - 1] if shifted and block_pass == 1 else rows
+
+
+def _at_block_start(decoding: Decoding, block_pass: int) -> bool:
+    return block_pass == 0
+
+
+def _at_intervals(decoding: Decoding, block_pass: int) -> bool:
+    return block_pass < decoding.opening_refreshes or block_pass % decoding.refresh_interval == 0
 
 
 @dataclass(frozen=True)
 class Policy:
-    rows: Callable[[RequestState, int], Rows]  # from the state and the pass number within the block
+    refreshes: Callable[[Decoding, int], bool]
+    decode_rows: Callable[[RequestState, int, bool], Sequence[int]] = _block  # ascending
     decodes: bool = True
+    spans_canvas: bool = False  # whether a decode reaches beyond the block
+    follows_shift: bool = False  # whether a shifted model's decode has the row before the block
 
 
 POLICIES: Mapping[Cache, Policy] = {
-    "dual": Policy(dual_cache),
-    "prefix": Policy(prefix_cache),
-    "none": Policy(no_cache, decodes=False),
+    "dual": Policy(_at_block_start, _block),
+    "prefix": Policy(_at_block_start, _block_and_beyond, spans_canvas=True),
+    "dkv": Policy(_at_intervals, _lately_masked, spans_canvas=True, follows_shift=True),
+    "none": Policy(lambda *_: True, decodes=False),
 }
+
+
+class Rows(NamedTuple):
+    prefill: bool
+    positions: Sequence[int]
 
 
 def policy_of(state: RequestState) -> Policy:
     return POLICIES[state.decoding.cache]
 
 
+def is_refresh(state: RequestState, number: int) -> bool:
+    """Whether a pass of the current block is a prefill."""
+    return policy_of(state).refreshes(state.decoding, number - state.block_first_pass)
+
+
 def is_resident(state: RequestState) -> bool:
     """Whether it keeps its worker and its pages from one turn to the next."""
     return state.decoding.reuse_prompt or not policy_of(state).decodes
+
+
+def needs_its_kv(state: RequestState) -> bool:
+    """Whether any decode will read the KV of the prefill that is next."""
+    return policy_of(state).decodes and (is_resident(state) or not is_refresh(state, state.passes + 1))
 
 
 def keys_in_block(state: RequestState, block: int) -> int:
@@ -70,12 +96,17 @@ def keys_in_block(state: RequestState, block: int) -> int:
 
 def rows_of_pass(state: RequestState, number: int, shifted: bool = False) -> Rows:
     """The policy's rows for a pass of the current block, less what the lossy options drop."""
-    prefill, rows = policy_of(state).rows(state, number - state.block_first_pass)
-    first = len(state.prompt) - shifted if state.decoding.reuse_prompt and number > 0 else 0
-    return Rows(prefill, range(max(rows.start, first), min(rows.stop, keys_in_block(state, state.block))))
+    keys = keys_in_block(state, state.block)
+    if is_refresh(state, number):
+        first = len(state.prompt) - shifted if state.decoding.reuse_prompt and number > 0 else 0
+        return Rows(True, range(first, keys))
+    rows = policy_of(state).decode_rows(state, number - state.block_first_pass, shifted)
+    return Rows(False, rows if rows[-1] < keys else rows[: bisect_left(rows, keys)])
 
 
 def widest_decode(state: RequestState) -> int:
-    """No later decode has more rows than the first of the current block."""
-    prefill, rows = rows_of_pass(state, state.block_first_pass + 1)
-    return 0 if prefill else len(rows)
+    """No later decode has more rows."""
+    policy, block = policy_of(state), state.block_offsets
+    if not policy.spans_canvas:
+        return len(block) if policy.decodes else 0
+    return keys_in_block(state, state.block) - len(state.prompt) - block.start + policy.follows_shift

@@ -1,10 +1,12 @@
 """Follows every request from worker to worker, and replays what a fault interrupts."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sangam.core.layout import Role
+from sangam.core.line import Line
 from sangam.core.messages import (
     Command,
     Decode,
@@ -19,7 +21,7 @@ from sangam.core.messages import (
     Stop,
 )
 from sangam.core.placement import Placement, Worker
-from sangam.core.policies import keys_in_block, policy_of, rows_of_pass
+from sangam.core.policies import is_refresh, keys_in_block, needs_its_kv, rows_of_pass
 from sangam.core.room import Capacity, Need, Room
 from sangam.core.state import RequestState
 
@@ -57,7 +59,8 @@ class Router:
         self.transfers: dict[int, Job] = {}  # prefilled, with a receiver that lacks the KV so far
         self._placement = placement
         self._send = send
-        self._pending: OrderedDict[int, Job] = OrderedDict()
+        self._pending: Line[Job] = Line()
+        self._tickets = itertools.count(1)
         self._pending_decodes: OrderedDict[int, Job] = OrderedDict()
 
     @property
@@ -75,10 +78,11 @@ class Router:
             self._release(job)
             self._dispatch()
 
-    def report(self, worker: int, report: Report) -> None:
+    def report(self, worker: int, report: Report) -> bool:
+        """Returns False for a late report, which is dropped."""
         job = self.jobs.get(report.request)
         if job is None or job.attempt != report.attempt or worker not in self.workers:
-            return
+            return False
         match report:
             case Passed():
                 self._passed(job, report)
@@ -87,6 +91,7 @@ class Router:
                 self._dispatch()
             case Fetched():
                 self._fetched(job, report.succeeded)
+        return True
 
     def add_worker(self, id: int, role: Role, host: str, capacity: Capacity) -> None:
         self.workers[id] = Worker(id, role, host, Room(capacity))
@@ -151,6 +156,7 @@ class Router:
         was_outstanding = job.outstanding
         if report.left or (block_ended and job.hand_off):
             self._release(job, worker_knows=report.left)
+            state.restart_if_emptied()
             if state.finish_reason is None:
                 self._enqueue(job)
             else:
@@ -160,9 +166,8 @@ class Router:
             self._set_outstanding(job, 0)
             self._advance_hand_off(job)
         else:
-            prefill_is_next = block_ended or not policy_of(state).decodes
-            self._set_outstanding(job, _prefill_rows(state) if prefill_is_next else 0)
-        if block_ended or job.outstanding < was_outstanding:
+            self._set_outstanding(job, _prefill_rows(state) if is_refresh(state, state.passes) else 0)
+        if block_ended or report.left or job.outstanding < was_outstanding:
             self._dispatch()
 
     def _fetched(self, job: Job, succeeded: bool) -> None:
@@ -193,8 +198,8 @@ class Router:
         """Serve both queues from their heads; KV goes to pending decodes first."""
         while self._pending_decodes and self._place_decode(next(iter(self._pending_decodes.values()))):
             self._pending_decodes.popitem(last=False)
-        while self._pending and self._place_prefill(next(iter(self._pending.values()))):
-            self._pending.popitem(last=False)
+        while self._pending and (job := self._pending.first()) and self._place_prefill(job):
+            self._pending.take(job)
 
     def _place_decode(self, job: Job) -> bool:
         assert job.worker is not None
@@ -224,10 +229,7 @@ class Router:
             return False
         job.worker = worker
         job.hand_off = (
-            worker.role == "prefill"
-            and placement.disaggregated
-            and policy_of(job.state).decodes
-            and not suspect
+            worker.role == "prefill" and placement.disaggregated and needs_its_kv(job.state) and not suspect
         )
         self._set_waiting(job, waits)
         self._set_outstanding(job, _prefill_rows(job.state) + _rebuilt_rows(job.state))
@@ -238,8 +240,9 @@ class Router:
         self._send(worker.id, Prefill(job.id, job.attempt, job.state.copy(), job.hand_off))
         return True
 
-    def _enqueue(self, job: Job) -> None:
-        self._pending[job.id] = job
+    def _enqueue(self, job: Job, at_head: bool = False) -> None:
+        ticket = next(self._tickets)
+        self._pending.add(job, (-ticket if at_head else ticket,), job.state.decoding.priority)
         self._set_waiting(job, True)
 
     def _replay(self, jobs: Iterable[Job]) -> None:
@@ -247,8 +250,7 @@ class Router:
         for job in sorted(jobs, key=lambda job: -job.id):
             self._release(job)
             job.state.rewind()
-            self._enqueue(job)
-            self._pending.move_to_end(job.id, last=False)
+            self._enqueue(job, at_head=True)
 
     def _release(self, job: Job, worker_knows: bool = False) -> None:
         """Give up all that the job holds, and end its attempt."""
@@ -257,7 +259,8 @@ class Router:
         for worker in (job.worker, job.receiver):
             if worker is not None:
                 self._vacate(job, worker, worker_knows)
-        for queue in (self._pending, self._pending_decodes, self.transfers):
+        self._pending.remove(job)
+        for queue in (self._pending_decodes, self.transfers):
             queue.pop(job.id, None)
         job.worker = job.receiver = None
         job.hand_off = job.prefilled = job.fetched = False

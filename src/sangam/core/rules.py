@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from sangam.core.decoding import Decoding
+from sangam.core.state import MASKED
 
 _LAST_TIME = 0.001  # where Dream's time, falling from 1, ends
 
@@ -24,12 +25,14 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
             return Commit(factor=decoding.factor)
         return Commit(threshold=decoding.threshold)
 
-    blocks = decoding.gen_length // decoding.block_length
+    size = decoding.block_length
+    blocks = -(-decoding.gen_length // size)
     steps = max(1, _share(decoding.steps, blocks, block))
     if block_pass >= steps - 1:
         count = masks
     elif decoding.schedule == "even":
-        count = _share(decoding.block_length, steps, block_pass)
+        gaps = decoding.template[block * size : (block + 1) * size].count(MASKED) or size
+        count = _share(gaps, steps, block_pass)
     else:
         now, then = (1 - (1 - _LAST_TIME) * j / steps for j in (block_pass, block_pass + 1))
         count = math.floor(masks * (1 - then / now))

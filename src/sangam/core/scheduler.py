@@ -8,7 +8,7 @@ from sangam.core.batcher import Batcher
 from sangam.core.messages import Command, Decode, Fetch, Keep, Passed, Prefill, Release
 from sangam.core.pages import PageAllocator
 from sangam.core.passes import Pass, PassPlanner
-from sangam.core.policies import is_resident, rows_of_pass
+from sangam.core.policies import is_refresh, is_resident, policy_of
 from sangam.core.room import Capacity, Need, Room
 from sangam.core.state import RequestState
 
@@ -68,8 +68,12 @@ class Scheduler:
                 tenant = Tenant(request, attempt, state, Need.of(state), sender=sender)
                 self._tenants[request] = self._fetches[request] = tenant
             case Decode(request, _, state):
-                self._tenants[request].state = state
-                self._running[request] = self._tenants[request]
+                tenant = self._tenants[request]
+                tenant.state = state
+                if is_refresh(state, state.passes):
+                    self._queue_prefill(tenant)
+                else:
+                    self._running[request] = tenant
             case Release(request, attempt):
                 if request in self._tenants and self._tenants[request].attempt == attempt:
                     self._release(self._tenants[request])
@@ -118,9 +122,7 @@ class Scheduler:
                 tenant.lacks_prompt_kv = False
                 self._queue_prefill(tenant)
                 continue
-            result = tokens[start:end]
-            offsets = [offset for offset, token in zip(done.candidates, result, strict=True) if token >= 0]
-            reports.append(self._advance(tenant, offsets, [token for token in result if token >= 0]))
+            reports.append(self._advance(tenant, done, tokens[start:end]))
         leaving, self._leaving = self._leaving, []
         for tenant in leaving:
             self._unseat(tenant)
@@ -139,10 +141,10 @@ class Scheduler:
         if not tenant.in_flight:
             return True
         state = tenant.state
+        if state.decoding.grammar is not None:
+            return False  # the host decides what it commits
         expected = tenant.pace if state.decoding.steps is None else tenant.in_flight[0].commit.fewest
-        return (
-            len(state.masked_offsets()) >= expected + 1 and not rows_of_pass(state, state.passes + 1).prefill
-        )
+        return len(state.masked_offsets()) >= expected + 1 and not is_refresh(state, state.passes + 1)
 
     def _upcoming(self, tenant: Tenant) -> Pass:
         if tenant.lacks_prompt_kv:
@@ -155,18 +157,23 @@ class Scheduler:
         tenant.last_step = self._planned + 1
         return planned
 
-    def _advance(self, tenant: Tenant, offsets: list[int], tokens: list[int]) -> Passed:
+    def _advance(self, tenant: Tenant, done: Pass, result: Sequence[int]) -> Passed:
         state = tenant.state
+        offsets = [offset for offset, token in zip(done.candidates, result, strict=True) if token >= 0]
+        tokens = [token for token in result if token >= 0]
         block_ended = state.commit(offsets, tokens)
+        refresh_is_next = is_refresh(state, state.passes)
+        turn_ended = block_ended or (refresh_is_next and policy_of(state).decodes)
         tenant.pace = max(len(tokens), tenant.pace * _PACE_DECAY)
-        left = not tenant.hand_off and block_ended and not self._stays(state)
+        left = not tenant.hand_off and turn_ended and not self._stays(state)
         if left:
             self._release(tenant)
-        elif not tenant.hand_off and rows_of_pass(state, state.passes).prefill:
+        elif not tenant.hand_off and refresh_is_next:
             tenant.in_flight.clear()
             del self._running[tenant.request]
             self._queue_prefill(tenant)
-        return Passed(tenant.request, tenant.attempt, offsets, tokens, left)
+        scores = None if done.scores is None else [done.scores[offset] for offset in offsets]
+        return Passed(tenant.request, tenant.attempt, offsets, tokens, left, scores, done.failure)
 
     def _stays(self, state: RequestState) -> bool:
         keep = self._keep.requests
@@ -177,7 +184,8 @@ class Scheduler:
     def _queue_prefill(self, tenant: Tenant) -> None:
         state = tenant.state
         order = (state.blocks_left if self._shortest_first else 0, tenant.request)
-        self.batcher.add(tenant, len(self._upcoming(tenant).rows), order, seated=tenant.slot is not None)
+        rows, seated = len(self._upcoming(tenant).rows), tenant.slot is not None
+        self.batcher.add(tenant, rows, order, seated, state.decoding.priority)
 
     def _release(self, tenant: Tenant) -> None:
         del self._tenants[tenant.request]

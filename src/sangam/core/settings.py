@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, SupportsIndex, get_args, get_origin
+from typing import Any, Literal, SupportsIndex, cast, get_args, get_origin
 
 from sangam.core.errors import ConfigError
 from sangam.core.layout import MAX_WORKERS, parse_layout
@@ -97,7 +97,7 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        if type(self.tokens_per_pass) is int:
+        if type(cast(object, self.tokens_per_pass)) is int:
             object.__setattr__(self, "tokens_per_pass", str(self.tokens_per_pass))
         for setting in fields(self):
             if isinstance(value := getattr(self, setting.name), SupportsIndex) and type(value) is not bool:

@@ -14,6 +14,10 @@ def pinned(token: int) -> int:
     return -2 - token
 
 
+def first_canvas(decoding: Decoding) -> list[int]:
+    return list(decoding.template) or [MASKED] * decoding.gen_length
+
+
 @dataclass(slots=True)
 class RequestState:
     """Offsets count from the start of the canvas, positions from the start of the prompt."""
@@ -21,7 +25,7 @@ class RequestState:
     prompt: list[int]
     decoding: Decoding
     canvas: list[int]
-    commit_passes: list[int]
+    commit_passes: list[int]  # -1 where masked or given
     passes: int = 0
     block: int = 0
     block_first_pass: int = 0
@@ -31,7 +35,7 @@ class RequestState:
 
     @classmethod
     def begin(cls, prompt: list[int], decoding: Decoding) -> "RequestState":
-        return cls(prompt, decoding, [MASKED] * decoding.gen_length, [-1] * decoding.gen_length)
+        return cls(prompt, decoding, first_canvas(decoding), [-1] * decoding.gen_length)
 
     def copy(self) -> "RequestState":
         return replace(self, canvas=self.canvas.copy(), commit_passes=self.commit_passes.copy())
@@ -43,7 +47,7 @@ class RequestState:
     @property
     def block_offsets(self) -> range:
         size = self.decoding.block_length
-        return range(self.block * size, (self.block + 1) * size)
+        return range(self.block * size, min((self.block + 1) * size, self.decoding.gen_length))
 
     @property
     def blocks_left(self) -> int:
@@ -63,7 +67,7 @@ class RequestState:
         self.passes += 1
 
         block_end = self.block_offsets.stop
-        while self.finish_reason is None and self.settled < block_end and canvas[self.settled] >= 0:
+        while self.finish_reason is None and self.settled < len(canvas) and canvas[self.settled] >= 0:
             self.settled += 1
             if canvas[self.settled - 1] in decoding.stop_ids:
                 self.finish_reason = "stop" if self.settled <= decoding.max_tokens else "length"
@@ -71,10 +75,10 @@ class RequestState:
 
         if self.finish_reason is None and self.settled < block_end:
             return False
-        if self.finish_reason is None and block_end >= decoding.max_tokens:
+        if self.finish_reason is None and self.settled >= decoding.max_tokens:
             self.finish_reason = "length"
         if self.finish_reason is None:
-            self.block += 1
+            self.block = self.settled // decoding.block_length  # past blocks of given tokens
             self.block_first_pass = self.passes
         return True
 
@@ -83,7 +87,10 @@ class RequestState:
 
         Tokens that the client may have seen are pinned, in case the replay rounds differently.
         """
+        template = self.decoding.template
         for offset in self.block_offsets:
+            if template and template[offset] != MASKED:
+                continue
             if offset >= self.final:
                 self.canvas[offset] = MASKED
             elif self.canvas[offset] >= 0:
@@ -91,3 +98,15 @@ class RequestState:
             self.commit_passes[offset] = -1
         self.settled = self.block_offsets.start
         self.passes = self.block_first_pass
+
+    def restart_if_emptied(self) -> None:
+        """Begin again with `stop_last`, if stop tokens from further on have emptied the reply."""
+        decoding = self.decoding
+        if self.finish_reason != "stop" or self.settled > 1 or decoding.stop_last:
+            return
+        earlier = (
+            offset for offset in self.block_offsets if self.commit_passes[offset] < self.commit_passes[0]
+        )
+        if any(self.canvas[offset] in decoding.stop_ids for offset in earlier):
+            self.decoding, self.finish_reason, self.final = replace(decoding, stop_last=True), None, 0
+            self.rewind()

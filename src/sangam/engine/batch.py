@@ -1,9 +1,14 @@
 """Turns a step's passes into the tables that the model and the sampler read."""
 
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from sangam.core.scheduler import Step
+from sangam.core.state import MASKED, first_canvas
 from sangam.engine.packing import PackedTables
 from sangam.engine.sequences import Sequences
 from sangam.kernels import noise
@@ -33,14 +38,15 @@ class TrunkBatch:
             for tenant, planned in step.passes:
                 slot, rows = sequences.slot_of(tenant), planned.rows
                 start, end = end, end + len(rows)
-                positions = np.arange(rows.start, rows.stop)
-                if rows.stop == planned.keys:
+                positions = np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows)
+                host["kv_row"][start:end] = sequences.kv_rows[slot][positions]
+                if rows[-1] == planned.keys - 1:
                     positions[-1] = tenant.state.length - 1
                 host["position"][start:end] = positions
                 host["token_index"][start:end] = positions + slot * sequences.stride
                 if planned.rebuilds:
-                    host["token_index"][start + len(tenant.state.prompt) : end] = sequences.always_masked
-                host["kv_row"][start:end] = sequences.kv_rows[slot][rows.start : rows.stop]
+                    first = np.array(tenant.state.prompt + first_canvas(tenant.state.decoding))
+                    host["token_index"][start:end][first[positions] == MASKED] = sequences.always_masked
                 spans.append(Span(start, len(rows), slot, planned.keys))
             host["kv_row"][end:] = -1
             self._kernels.plan_attention(spans, self._size, host["tiles"])
@@ -70,6 +76,7 @@ class HeadBatch:
         spans = self.attention.spans
         spans.clear()
         offsets: list[int] = []
+        trunk_rows: list[int] = []
         counts: list[int] = []
         rules: list[float] = []
         origins = []
@@ -81,24 +88,39 @@ class HeadBatch:
             draws = decoding.temperature > 0 or commit.most > commit.fewest
             key = noise.pass_key(decoding.seed, planned.number) if draws else (0, 0)
             by_entropy = decoding.confidence == "entropy"
-            counts += PassCounts(len(offsets), size, commit.fewest, commit.most, *key, by_entropy)
-            rules += PassRule(commit.threshold, commit.factor, decoding.temperature)
+            counts += PassCounts(
+                len(offsets), size, commit.fewest, commit.most, *key, by_entropy, decoding.top_k
+            )
+            reach = -decoding.temperature * math.log(decoding.min_p) if decoding.min_p else math.inf
+            rules += PassRule(commit.threshold, commit.factor, decoding.temperature, decoding.top_p, reach)
             offsets += planned.candidates
-            origins.append((index, slot, len(state.prompt), planned.rows.start, trunk_start))
+            # A shifted model reads the row before.
+            trunk_rows += _places(
+                planned.candidates, len(state.prompt) - self._shifted, planned.rows, trunk_start
+            )
+            origins.append((index, slot, len(state.prompt)))
             trunk_start += len(planned.rows)
 
         for_each_row = np.repeat(np.array(origins), [span.rows for span in spans], axis=0)
-        indices, slots, prompt_lengths, first_positions, trunk_starts = for_each_row.T
+        indices, slots, prompt_lengths = for_each_row.T
         positions = prompt_lengths + offsets
         real = len(offsets)
         with self._tables.fill() as host:
             host["position"][:real] = positions
             host["pass_index"][:real] = indices
             host["token_index"][:real] = slots * self._sequences.stride + positions
-            # A shifted model reads the row before; a pass's first row has none, and reads its own.
-            host["trunk_row"][:real] = trunk_starts + np.maximum(
-                positions - first_positions - self._shifted, 0
-            )
+            host["trunk_row"][:real] = trunk_rows
             host["counts"][: len(counts)] = counts
             host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)
             self._kernels.plan_attention(spans, self._size, host["tiles"])
+
+
+def _places(offsets: list[int], origin: int, rows: Sequence[int], first: int) -> list[int]:
+    """Where each position `origin + offset` is among `rows`, counting from `first`.
+
+    A position before them all gets the first row.
+    """
+    if isinstance(rows, range):
+        shift = first + origin - rows.start
+        return [offset + shift if offset + shift > first else first for offset in offsets]
+    return [first + bisect_left(rows, origin + offset) for offset in offsets]

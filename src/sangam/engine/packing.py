@@ -39,3 +39,9 @@ class PackedTables:
     def fill(self) -> Iterator[dict[str, Array]]:
         with staged(self._buffer) as array:
             yield {name: array[part] for name, part in self._slices.items()}
+
+
+def to_device(values: npt.ArrayLike, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new tensor, filled without waiting for the device."""
+    host = torch.as_tensor(np.array(values)).to(dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host

@@ -1,8 +1,8 @@
 """Runs a step on the device: one packed forward, then the sampler. Only reading its result waits."""
 
 import gc
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,10 +15,17 @@ from sangam.core.state import RequestState
 from sangam.engine.batch import HeadBatch, TrunkBatch
 from sangam.engine.graphs import GRAPH_SIZES, Graphed
 from sangam.engine.sequences import Sequences
+from sangam.engine.shaping import ShapedPass, Shaper
 from sangam.models.transformer import LOGIT_ROWS, Transformer
+from sangam.text.grammar import Grammars
 
 # With fewer rows the launches would take longer than the step, so a graph beats streaming its layers.
 _MIN_STREAMED_ROWS = 512
+_ONE_TOKEN = Decoding(gen_length=1, max_tokens=1, block_length=1)
+_SHAPINGS = (
+    replace(_ONE_TOKEN, logit_bias=((0, 1.0),), presence_penalty=1.0, repetition_penalty=2.0, logprobs=1),
+    replace(_ONE_TOKEN, temperature=1.0, tempered_confidence=True, confidence="margin"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,20 +33,28 @@ class Launched:
     step: Step
     _tokens: Tensor
     _done: torch.cuda.Event | None
+    _shaped: Sequence[ShapedPass]
 
     def wait(self) -> list[int]:
         """A token for each candidate of the step, negative where none was committed."""
         if self._done is not None:
             self._done.synchronize()
-        return self._tokens.tolist()
+        tokens = self._tokens.tolist()
+        for shaped in self._shaped:
+            shaped.finish(tokens)
+        return tokens
 
 
 class Runner:
-    def __init__(self, model: Transformer, pool: Tensor, capacity: Capacity, token_limit: int) -> None:
+    def __init__(
+        self, model: Transformer, pool: Tensor, capacity: Capacity, token_limit: int, grammars: Grammars
+    ) -> None:
         self.model = model
         self.sequences = sequences = Sequences(pool, capacity)
         self._capacity = capacity
         self._token_limit = token_limit
+        self._shaper = Shaper(model.kernels, sequences, model.spec.mask_id, token_limit, grammars)
+        self._shaped: Sequence[ShapedPass] = ()
         self._after_kv: Callable[[int], None] | None = None
         self._choice, self._committed = (sequences.tokens.new_empty(capacity.step_rows) for _ in range(2))
         self._confidence = torch.empty(capacity.step_rows, dtype=torch.float32, device=pool.device)
@@ -60,16 +75,18 @@ class Runner:
         self._trunk.run(step, rows, may_replay=not streamed)
         if after_kv is not None and not streamed:
             after_kv(self.model.spec.layers - 1)
+        self._shaped = shaped = self._shaper.prepare(step)  # while the device runs the trunk
         if candidates:  # a pass without any still takes a row of the table of passes
-            self._head.run(step, max(candidates, len(step.passes)))
+            self._head.run(step, max(candidates, len(step.passes)), may_replay=not shaped)
+        self._shaped = ()
 
         committed = self._committed[:candidates]
         if not committed.is_cuda:
-            return Launched(step, committed.clone(), None)
+            return Launched(step, committed.clone(), None, shaped)
         done = torch.cuda.Event()
         tokens = committed.to("cpu", non_blocking=True)
         done.record()
-        return Launched(step, tokens, done)
+        return Launched(step, tokens, done, shaped)
 
     def warm_up(self, graphs: bool, progress: Callable[[str], None]) -> None:
         """Compile every kernel and capture the graphs, so that no request waits for either."""
@@ -88,11 +105,13 @@ class Runner:
         else:
             for size in sizes:
                 self._trunk.run(self._example(2), size)
+        for shaping in _SHAPINGS:
+            self.launch(self._example(2, shaping)).wait()
         self.launch(self._example(2)).wait()
 
-    def _example(self, length: int) -> Step:
+    def _example(self, length: int, decoding: Decoding = _ONE_TOKEN) -> Step:
         """A prefill in the first slot and pages, which no request holds yet."""
-        state = RequestState.begin([0] * (length - 1), Decoding(gen_length=1, max_tokens=1, block_length=1))
+        state = RequestState.begin([0] * (length - 1), decoding)
         pages = list(range(self._capacity.pages_for(length)))
         tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
         return Step(0, [(tenant, PassPlanner(self.model.spec.shifted).next_pass(state))])
@@ -105,14 +124,17 @@ class Runner:
         states = model.head(batch.trunk_rows, batch.attention, self.sequences.kv)
         for start in range(0, len(states), LOGIT_ROWS):
             stop = min(start + LOGIT_ROWS, len(states))
+            logits = model.logits(states[start:stop])
             model.kernels.choose(
-                model.logits(states[start:stop]),
+                logits,
                 batch.candidates.rows(start, stop),
                 model.spec.mask_id,
                 self._token_limit,
                 self._choice[start:stop],
                 self._confidence[start:stop],
             )
+            for shaped in self._shaped:
+                shaped.revise(logits, start, batch.candidates, self._choice, self._confidence)
         model.kernels.commit(
             self.sequences.tokens, batch.candidates, self._choice, self._confidence, self._committed
         )

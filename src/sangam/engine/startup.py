@@ -17,6 +17,8 @@ from sangam.models.checkpoint import Checkpoint
 from sangam.models.spec import ModelSpec
 from sangam.models.transformer import Transformer, activation_bytes
 from sangam.models.weights import Weights, weight_bytes
+from sangam.text.grammar import Grammars
+from sangam.text.vocabulary import load_vocabulary
 
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
 
@@ -26,6 +28,7 @@ class Loaded:
     runner: Runner
     capacity: Capacity
     weights: Weights
+    grammars: Grammars
 
 
 def load(
@@ -68,14 +71,15 @@ def load(
         if device.type == "cuda":
             torch.cuda.empty_cache()  # what the loading borrowed
         loaded_at = time.monotonic()
-        runner = Runner(model, pool, capacity, token_limit)
+        grammars = Grammars(lambda: load_vocabulary(checkpoint))
+        runner = Runner(model, pool, capacity, token_limit, grammars)
         runner.warm_up(not settings.enforce_eager and device.type == "cuda", progress)
     except torch.OutOfMemoryError:
         raise ConfigError(
             f"{device} ran out of memory while loading; free it, or lower --gpu-memory-utilization"
         ) from None
     progress(f"warmed up in {time.monotonic() - loaded_at:.1f} s")
-    return Loaded(runner, capacity, weights)
+    return Loaded(runner, capacity, weights, grammars)
 
 
 def open_device(name: str) -> torch.device:

@@ -1,7 +1,7 @@
 """Every operation in plain PyTorch. Results go to `out`, so that a step's memory is fixed in advance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -112,6 +112,15 @@ class Kernels:
             mixed = functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
             out[rows] = mixed[0].transpose(0, 1).flatten(1)
 
+    def floors(self, logits: Tensor, candidates: Candidates, mask_id: int, token_limit: int) -> Tensor:
+        """For each row, the least logit that top-k, then top-p, then min-p let a draw take."""
+        return torch.cat(
+            [
+                _floors(_eligible(logits[rows], mask_id, token_limit), count, rule)
+                for rows, count, rule in _passes(candidates)
+            ]
+        )
+
     def choose(
         self,
         logits: Tensor,
@@ -122,19 +131,13 @@ class Kernels:
         confidence: Tensor,
     ) -> None:
         """Pick a token for each row. Confidence comes from the whole softmax, before temperature."""
-        counts, rules = candidates.counts.tolist(), candidates.rules.tolist()
-        passes, sizes = candidates.pass_index.unique_consecutive(return_counts=True)
-        end = 0
-        for index, size in zip(passes.tolist(), sizes.tolist(), strict=True):
-            rows, end = slice(end, end + size), end + size
-            count, rule = PassCounts(*counts[index]), PassRule(*rules[index])
+        for rows, count, rule in _passes(candidates):
             log_probabilities = logits[rows].float().log_softmax(-1)
-            scores = logits[rows, :token_limit].to(torch.float32, copy=True)
+            scores = _eligible(logits[rows], mask_id, token_limit)
             if rule.temperature > 0:
+                scores.masked_fill_(scores < _floors(scores, count, rule)[:, None], -math.inf)
                 draws = noise.gumbel(count.key_low, count.key_high, candidates.position[rows], token_limit)
                 scores += rule.temperature * draws
-            scores.clamp_(min=LOWEST_CONFIDENCE).nan_to_num_(LOWEST_CONFIDENCE)
-            scores[:, mask_id : mask_id + 1] = -math.inf
             chosen = scores.argmax(-1)
             if count.by_entropy:
                 measure = -torch.special.entr(log_probabilities.exp()).sum(-1)
@@ -159,6 +162,35 @@ class Kernels:
             before = tokens[candidates.token_index[rows]]
             after = torch.where(before == MASKED, choice[rows], -2 - before)  # see `core.state.pinned`
             out[rows] = tokens[candidates.token_index[rows]] = after
+
+
+def _passes(candidates: Candidates) -> Iterator[tuple[slice, PassCounts, PassRule]]:
+    counts, rules = candidates.counts.tolist(), candidates.rules.tolist()
+    passes, sizes = candidates.pass_index.unique_consecutive(return_counts=True)
+    end = 0
+    for index, size in zip(passes.tolist(), sizes.tolist(), strict=True):
+        yield slice(end, end + size), PassCounts(*counts[index]), PassRule(*rules[index])
+        end += size
+
+
+def _eligible(logits: Tensor, mask_id: int, token_limit: int) -> Tensor:
+    scores = logits[:, :token_limit].float().clamp(min=LOWEST_CONFIDENCE).nan_to_num_(LOWEST_CONFIDENCE)
+    scores[:, mask_id : mask_id + 1] = -math.inf
+    return scores
+
+
+def _floors(scores: Tensor, count: PassCounts, rule: PassRule) -> Tensor:
+    """Tokens that tie with the last one kept are kept too."""
+    floors = scores.new_full((len(scores), 1), LOWEST_CONFIDENCE)
+    if rule.temperature == 0:
+        return floors[:, 0]
+    if 0 < count.top_k < scores.shape[1]:
+        floors = floors.maximum(scores.topk(count.top_k).values[:, -1:])
+    if rule.top_p < 1:
+        ranked = scores.sort(descending=True).values
+        mass = (((ranked - ranked[:, :1]) / rule.temperature).exp() * (ranked >= floors)).cumsum(1)
+        floors = ranked.gather(1, (mass < rule.top_p * mass[:, -1:]).sum(1, keepdim=True))
+    return floors[:, 0].maximum(scores.amax(1) - rule.reach)
 
 
 def _commit_count(ranked: Tensor, count: PassCounts, rule: PassRule) -> int:

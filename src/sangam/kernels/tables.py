@@ -1,5 +1,6 @@
 """The descriptions of a step that kernels read. All index tensors are int32."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ class Candidates:
     position: Tensor  # [candidates]
     pass_index: Tensor  # [candidates]
     counts: Tensor  # [passes, 8]: PassCounts
-    rules: Tensor  # [passes, 4], float32: PassRule
+    rules: Tensor  # [passes, 5], float32: PassRule
 
     def rows(self, start: int, stop: int) -> "Candidates":
         rows = slice(start, stop)
@@ -66,11 +67,12 @@ class PassCounts(NamedTuple):
     key_low: int  # the key of its random draws, as two signed 32-bit words
     key_high: int
     by_entropy: int
-    unused: int = 0
+    top_k: int = 0  # 0 keeps every token
 
 
 class PassRule(NamedTuple):
     threshold: float
     factor: float
     temperature: float
-    unused: float = 0.0
+    top_p: float = 1.0
+    reach: float = math.inf  # min-p: how far below the best logit a drawn one may lie

@@ -33,6 +33,13 @@ class Detokenizer:
         text, self._held = self._held[:safe], self._held[safe:]
         return text, used
 
+    def preview(self, token_ids: Sequence[int | None], mask: str) -> str:
+        """The text that would follow if these came next. Parts of characters are left out."""
+        spelled = (
+            mask.encode() if token is None else self._tokenizer.to_bytes([token], True) for token in token_ids
+        )
+        return self._held + (self._utf8.getstate()[0] + b"".join(spelled)).decode(errors="ignore")
+
     def _decode(self, token_ids: Sequence[int], last: bool) -> str:
         return self._utf8.decode(self._tokenizer.to_bytes(token_ids, skip_special=True), last)
 

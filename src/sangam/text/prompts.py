@@ -7,8 +7,10 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from sangam.core.errors import RequestError
+from sangam.core.state import MASKED
 from sangam.text.chat import PLAIN_CHAT, ChatOptions, parse_messages
 from sangam.text.checks import check_unicode, quote
+from sangam.text.infill import parse_infill
 from sangam.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 from sangam.text.vocabulary import Vocabulary
 
@@ -38,9 +40,13 @@ class PromptEncoder:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    async def encode(self, prompts: list[object], max_tokens: int | None = None) -> list[list[int]]:
+    async def encode(
+        self, prompts: list[object], max_tokens: int | None = None, param: str = "prompt"
+    ) -> list[list[int]]:
         size = sum(len(prompt) for prompt in prompts if isinstance(prompt, str | list | tuple))
-        return await self._run(size, lambda: [self._encode_one(prompt, max_tokens) for prompt in prompts])
+        return await self._run(
+            size, lambda: [self._encode_one(prompt, max_tokens, param) for prompt in prompts]
+        )
 
     async def encode_chat(
         self, messages: object, max_tokens: int | None = None, options: ChatOptions = PLAIN_CHAT
@@ -50,6 +56,22 @@ class PromptEncoder:
         tokenizer = self._tokenizer_for("messages", characters, max_tokens)
         size = characters + _CHARS_PER_MESSAGE * len(parsed)
         return await self._run(size, lambda: tokenizer.encode_chat(parsed, options))
+
+    async def encode_infill(self, parts: object, max_tokens: int) -> list[int]:
+        """Token ids with MASKED in the gaps. They start with a token, as the prompt cannot be empty."""
+        parsed = parse_infill(parts, max_tokens)
+        characters = sum(len(part) for part in parsed if isinstance(part, str))
+        tokenizer = self._tokenizer_for("infill", characters, max_tokens)
+
+        def work() -> list[int]:
+            runs = (tokenizer.encode(part) if isinstance(part, str) else [MASKED] * part for part in parsed)
+            ids = [token for run in runs for token in run]
+            if ids[0] != MASKED:
+                return ids
+            start = tokenizer.encode(tokenizer.named_tokens.get("bos_token", ""))
+            return [*(start or self._vocabulary.stop_ids[:1]), *ids]
+
+        return await self._run(characters, work)
 
     async def decode(self, token_ids: object) -> str:
         tokenizer = self._tokenizer_for("tokens")
@@ -62,10 +84,10 @@ class PromptEncoder:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    def _encode_one(self, prompt: object, max_tokens: int | None) -> list[int]:
+    def _encode_one(self, prompt: object, max_tokens: int | None, param: str) -> list[int]:
         if isinstance(prompt, str):
-            check_unicode(prompt, "prompt")
-            return self._tokenizer_for("prompt", len(prompt), max_tokens).encode(prompt)
+            check_unicode(prompt, param)
+            return self._tokenizer_for(param, len(prompt), max_tokens).encode(prompt)
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if not isinstance(prompt, list | tuple):

@@ -14,6 +14,7 @@ class Vocabulary:
     size: int  # ids below this may be in a prompt
     token_limit: int  # ids below this have a token, and may be sampled
     stop_ids: tuple[int, ...]
+    mask_id: int
 
 
 def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> Vocabulary:
@@ -22,7 +23,7 @@ def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> 
     token_limit = tokenizer.size if tokenizer else size
     if token_limit > size:
         raise ConfigError(f"the tokenizer in {folder} has {token_limit} tokens, but the model only {size}")
-    return Vocabulary(tokenizer, size, token_limit, _stop_ids(checkpoint, tokenizer))
+    return Vocabulary(tokenizer, size, token_limit, _stop_ids(checkpoint, tokenizer), checkpoint.spec.mask_id)
 
 
 def _stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:

@@ -107,6 +107,16 @@ class FusedKernels(Kernels):
     def attention(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
         self._attention.run(queries, work.tiles, kv, layer, out)
 
+    def floors(self, logits: Tensor, candidates: Candidates, mask_id: int, token_limit: int) -> Tensor:
+        rows, vocab = logits.shape
+        floors = torch.empty(rows, dtype=torch.float32, device=logits.device)
+        sampling.find_floors[rows,](
+            logits, candidates.pass_index, candidates.counts, candidates.rules, floors,
+            vocab, mask_id, token_limit, min(2 * _VOCAB_CHUNK, triton.next_power_of_2(vocab)),
+            16 if logits.dtype == torch.bfloat16 else 32, num_warps=16,
+        )  # fmt: skip
+        return floors
+
     def choose(
         self,
         logits: Tensor,
@@ -120,8 +130,9 @@ class FusedKernels(Kernels):
         chunk = min(_VOCAB_CHUNK, triton.next_power_of_2(vocab))
         chunks = triton.cdiv(vocab, chunk)
         summaries = torch.empty(rows, chunks, 8, dtype=torch.float32, device=logits.device)
+        floors = self.floors(logits, candidates, mask_id, token_limit)
         sampling.scan[rows, chunks](
-            logits, candidates.position, candidates.pass_index, candidates.counts, candidates.rules,
+            logits, floors, candidates.position, candidates.pass_index, candidates.counts, candidates.rules,
             summaries, vocab, mask_id, token_limit, chunk,
         )  # fmt: skip
         sampling.choose[rows,](

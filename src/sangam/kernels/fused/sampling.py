@@ -1,11 +1,14 @@
-"""From logits to committed tokens without leaving the device. Each logit is read once."""
+"""From logits to committed tokens without leaving the device. Each logit is read once, unless
+top-k, top-p or min-p truncates its row."""
 
 import triton
 import triton.language as tl
 
 from sangam.kernels.reference import LOWEST_CONFIDENCE
+from sangam.kernels.tables import PassRule
 
 _LOWEST = tl.constexpr(LOWEST_CONFIDENCE)
+_RULE = tl.constexpr(len(PassRule._fields))
 
 
 @triton.jit
@@ -25,8 +28,103 @@ def _gumbel(key_low: tl.tensor, key_high: tl.tensor, position: tl.tensor, tokens
 
 
 @triton.jit
+def _eligible(
+    row: tl.tensor, tokens: tl.tensor, MASK_ID: tl.constexpr, TOKEN_LIMIT: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(row + tokens, tokens < TOKEN_LIMIT, _LOWEST).to(tl.float32)
+    return tl.where((values > _LOWEST) & (tokens != MASK_ID), values, _LOWEST)
+
+
+@triton.jit
+def _mass_from(
+    row: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    MASK_ID: tl.constexpr,
+    TOKEN_LIMIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """The weight of the logits at or above `floor`. With a `scale` of 0 that is their number."""
+    mass = tl.zeros([CHUNK], tl.float32)
+    for start in range(0, TOKEN_LIMIT, CHUNK):
+        values = _eligible(row, start + tl.arange(0, CHUNK), MASK_ID, TOKEN_LIMIT)
+        mass += tl.where(values >= floor, tl.exp((values - peak) * scale), 0.0)
+    return tl.sum(mass)
+
+
+@triton.jit
+def _float_of(rank: tl.tensor) -> tl.tensor:
+    """The float32 at that place, from 0 to 2**32 - 1, among all of them in ascending order."""
+    bits = tl.where(rank >= 2**31, rank - 2**31, 2**31 - 1 - rank).to(tl.int32)
+    size = bits.to(tl.float32, bitcast=True)
+    return tl.where(rank >= 2**31, size, -size)
+
+
+@triton.jit
+def _highest_floor(
+    row: tl.tensor,
+    wanted: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    MASK_ID: tl.constexpr,
+    TOKEN_LIMIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor that keeps the `wanted` mass. Finding it bit by bit needs no sort."""
+    rank = tl.zeros((), tl.int64)
+    bit = tl.full((), 2**31, tl.int64)
+    for _ in range(BITS):
+        mass = _mass_from(row, _float_of(rank + bit), peak, scale, MASK_ID, TOKEN_LIMIT, CHUNK)
+        rank = tl.where(mass >= wanted, rank + bit, rank)
+        bit = bit >> 1
+    floor = _float_of(rank)
+    return tl.where(floor > _LOWEST, floor, _LOWEST)
+
+
+@triton.jit
+def find_floors(
+    logits: tl.tensor,
+    pass_index: tl.tensor,
+    counts: tl.tensor,
+    rules: tl.tensor,
+    floors: tl.tensor,
+    VOCAB: tl.constexpr,
+    MASK_ID: tl.constexpr,
+    TOKEN_LIMIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BITS: tl.constexpr,
+) -> None:
+    """One program for each row. BITS is how many leading bits of a float32 tell two logits apart."""
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+    own = tl.load(pass_index + tl.program_id(0))
+    top_k = tl.load(counts + own * 8 + 7)
+    temperature = tl.load(rules + own * _RULE + 2)
+    top_p = tl.load(rules + own * _RULE + 3)
+    reach = tl.load(rules + own * _RULE + 4)
+    floor = tl.full((), _LOWEST, tl.float32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (-reach > _LOWEST)):
+        peaks = tl.full([CHUNK], _LOWEST, tl.float32)
+        for start in range(0, TOKEN_LIMIT, CHUNK):
+            peaks = tl.maximum(peaks, _eligible(row, start + tl.arange(0, CHUNK), MASK_ID, TOKEN_LIMIT))
+        peak = tl.max(peaks)
+        if top_k > 0:
+            flat = tl.zeros((), tl.float32)
+            floor = _highest_floor(row, top_k.to(tl.float32), peak, flat, MASK_ID, TOKEN_LIMIT, CHUNK, BITS)
+        if top_p < 1:
+            scale = 1 / temperature
+            # The best token weighs 1, and is always kept.
+            wanted = tl.maximum(top_p * _mass_from(row, floor, peak, scale, MASK_ID, TOKEN_LIMIT, CHUNK), 0.5)
+            floor = _highest_floor(row, wanted, peak, scale, MASK_ID, TOKEN_LIMIT, CHUNK, BITS)
+        floor = tl.maximum(floor, peak - reach)
+    tl.store(floors + tl.program_id(0), floor)
+
+
+@triton.jit
 def scan(
     logits: tl.tensor,
+    floors: tl.tensor,
     positions: tl.tensor,
     pass_index: tl.tensor,
     counts: tl.tensor,
@@ -44,11 +142,12 @@ def scan(
     values = tl.load(row_logits + tokens, tokens < VOCAB, _LOWEST).to(tl.float32)
     values = tl.where(values > _LOWEST, values, _LOWEST)
     own = tl.load(pass_index + row)
-    temperature = tl.load(rules + own * 4 + 2)
+    temperature = tl.load(rules + own * _RULE + 2)
     scores = values
     if temperature > 0:
         key_low, key_high = tl.load(counts + own * 8 + 4), tl.load(counts + own * 8 + 5)
         scores = values + temperature * _gumbel(key_low, key_high, tl.load(positions + row), tokens)
+        scores = tl.where(values >= tl.load(floors + row), scores, -float("inf"))
     scores = tl.where((tokens < TOKEN_LIMIT) & (tokens != MASK_ID), scores, -float("inf"))
     best_score = tl.max(scores)
     best = tl.min(tl.where(scores == best_score, tokens, VOCAB - 1))
@@ -121,8 +220,8 @@ def commit(
     count = counts + tl.program_id(0) * 8
     first = tl.load(count)
     end = first + tl.load(count + 1)
-    threshold = tl.load(rules + tl.program_id(0) * 4)
-    factor = tl.load(rules + tl.program_id(0) * 4 + 1)
+    threshold = tl.load(rules + tl.program_id(0) * _RULE)
+    factor = tl.load(rules + tl.program_id(0) * _RULE + 1)
 
     masks = 0
     confident = 0

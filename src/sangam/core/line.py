@@ -1,0 +1,79 @@
+"""A queue with priorities in which nothing starves."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# Once so many have gone past the first in order, it goes next whatever its priority.
+MAX_OVERTAKES = 16
+
+Order = tuple[int, ...]
+
+
+@dataclass(slots=True, eq=False)
+class _Place(Generic[T]):
+    item: T
+    priority: int
+    overtaken: int = 0
+
+
+_Entry = tuple[int, Order, int, _Place[T]]  # the third is a ticket that breaks ties
+_Heap = list[_Entry[T]]
+
+
+class Line(Generic[T]):
+    """A lower priority goes first, and among equals a lower order."""
+
+    def __init__(self, has_room_for: Callable[[T], bool] = lambda _: True) -> None:
+        """An item added with `needs_room` holds up only its like while `has_room_for` is false of it."""
+        self._has_room_for = has_room_for
+        self._places: dict[T, _Place[T]] = {}
+        self._tickets = 0
+        # In each pair, the second heap holds those that need room. Entries that have left go lazily.
+        self._by_priority: tuple[_Heap[T], _Heap[T]] = ([], [])
+        self._by_order: tuple[_Heap[T], _Heap[T]] = ([], [])
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def add(self, item: T, order: Order, priority: int = 0, needs_room: bool = False) -> None:
+        place = self._places[item] = _Place(item, priority)
+        self._tickets += 1
+        heapq.heappush(self._by_priority[needs_room], (priority, order, self._tickets, place))
+        heapq.heappush(self._by_order[needs_room], (0, order, self._tickets, place))
+
+    def first(self) -> T | None:
+        oldest = self._first(self._by_order)
+        overdue = oldest is not None and oldest.overtaken >= MAX_OVERTAKES
+        place = self._first(self._by_order if overdue else self._by_priority, check_room=True)
+        return None if place is None else place.item
+
+    def take(self, item: T) -> None:
+        """Remove an item whose turn has come."""
+        oldest = self._first(self._by_order)
+        if oldest is not None and self._places[item].priority < oldest.priority:
+            oldest.overtaken += 1
+        self.remove(item)
+
+    def remove(self, item: T) -> None:
+        if self._places.pop(item, None) is not None:
+            for heap in (*self._by_priority, *self._by_order):
+                if len(heap) > 2 * len(self._places):
+                    heap[:] = sorted(filter(self._is_waiting, heap))
+
+    def _first(self, heaps: tuple[_Heap[T], _Heap[T]], check_room: bool = False) -> _Place[T] | None:
+        free, needy = map(self._top, heaps)
+        if needy is None or (check_room and not self._has_room_for(needy[3].item)):
+            return free and free[3]
+        return (needy if free is None else min(free, needy))[3]
+
+    def _top(self, heap: _Heap[T]) -> _Entry[T] | None:
+        while heap and not self._is_waiting(heap[0]):
+            heapq.heappop(heap)
+        return heap[0] if heap else None
+
+    def _is_waiting(self, entry: _Entry[T]) -> bool:
+        return self._places.get(entry[3].item) is entry[3]

@@ -1,0 +1,71 @@
+"""Holds one request to its grammar, by committing only left-to-right runs that the grammar accepts.
+
+Before a pass, the grammar restricts the first open position, or fixes as many as it forces. After it,
+the run goes on through the model's own choices while they are confident and the grammar takes them.
+"""
+
+import math
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from sangam.core.passes import Pass
+from sangam.core.rules import Commit
+from sangam.core.scheduler import Tenant
+from sangam.core.state import MASKED, pinned
+from sangam.engine.packing import to_device
+from sangam.text.grammar import cause_of
+
+
+class Guide:
+    def __init__(self, tenant: Tenant, matcher: LLMatcher) -> None:
+        self.tenant = tenant
+        self._matcher = matcher
+        self._forced: list[int] = []
+        self._allowed = np.zeros(0, np.bool_)  # at the first position, if nothing is forced
+        state = tenant.state
+        matcher.consume_tokens(state.canvas[: state.settled])
+
+    def look_ahead(self, planned: Pass) -> None:
+        state, matcher = self.tenant.state, self._matcher
+        self._forced = [] if matcher.is_stopped() else matcher.compute_ff_tokens()[: len(planned.candidates)]
+        if not self._forced:
+            self._allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+            self._allowed[list(state.decoding.stop_ids)] = matcher.is_accepting()
+
+    def restrict(self, logits: Tensor, place: int) -> None:
+        """`logits` are those of the candidates from `place` on."""
+        if forced := self._forced[place : place + len(logits)]:
+            ids = to_device(forced, torch.long, logits.device)[:, None]
+            logits[: len(forced)].fill_(-math.inf).scatter_(1, ids, 0.0)
+        elif place == 0:
+            logits[0].masked_fill_(to_device(~self._allowed, torch.bool, logits.device), -math.inf)
+
+    def accept(self, planned: Pass, choices: list[int], confidences: list[float]) -> list[int]:
+        """A token for each candidate, MASKED beyond the run."""
+        matcher, stop_ids = self._matcher, self.tenant.state.decoding.stop_ids
+        self.tenant.uploaded = False  # the device committed by its own rule
+        certain, run = max(1, len(self._forced)), 0
+        before = (self.tenant.state.canvas[offset] for offset in planned.candidates)
+        choices = [new if old == MASKED else pinned(old) for old, new in zip(before, choices, strict=True)]
+        for token, confidence in zip(choices, confidences, strict=True):
+            if run >= certain and not _is_confident(planned.commit, run - certain + 2, confidence):
+                break
+            if token in stop_ids:
+                run += matcher.is_accepting() and not matcher.is_error()
+                break
+            if matcher.is_stopped() or not matcher.try_consume_tokens([token]):
+                break
+            run += 1
+        if run == 0:
+            planned.failure = f"the grammar could not be followed: {cause_of(matcher)}"
+        return choices[:run] + [MASKED] * (len(choices) - run)
+
+
+def _is_confident(commit: Commit, count: int, confidence: float) -> bool:
+    """Whether the pass's rule would take this token as its `count`th."""
+    if commit.factor:
+        return confidence >= 1 - commit.factor / (count + 1)
+    return count <= commit.fewest or confidence >= commit.threshold

@@ -1,0 +1,74 @@
+"""Compiles grammars for a model's vocabulary. The front process checks them, and each worker follows them."""
+
+import functools
+import threading
+from collections.abc import Callable
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from sangam.core.errors import RequestError
+from sangam.text.tokenizer import Tokenizer
+from sangam.text.vocabulary import Vocabulary
+
+_KEPT = 128  # compiled grammars
+
+
+class Grammars:
+    """Safe to use from several threads. Compiling can take a second, but lets other threads run."""
+
+    def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
+        """`vocabulary` is called for the first grammar."""
+        self._vocabulary = vocabulary
+        self._tokens: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self.compile = functools.lru_cache(_KEPT)(self._compile)
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """A matcher at the grammar's start. A faulty grammar gives one that accepts nothing."""
+        compiled = self.compile(grammar)
+        with self._lock:
+            return compiled.deep_copy()
+
+    def check(self, grammar: str, param: str) -> None:
+        matcher = self.matcher(grammar)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise RequestError(f"`{param}` cannot be enforced: {cause_of(matcher)}", param)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        with self._lock:
+            if self._tokens is None:
+                vocabulary = self._vocabulary()
+                self._tokens = LLTokenizer(TokenizerWrapper(_Spelling(vocabulary)))
+        return LLMatcher(self._tokens, LLMatcher.grammar_from_lark(grammar), log_level=0)
+
+
+def cause_of(matcher: LLMatcher) -> str:
+    """The rest of llguidance's message quotes the whole grammar."""
+    return matcher.get_error().strip().partition("\n")[0][:300] or "it allows no token here"
+
+
+class _Spelling:
+    """The vocabulary as llguidance reads it. No grammar matches a token that a reply's text leaves out."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        assert vocabulary.tokenizer is not None
+        self._tokenizer: Tokenizer = vocabulary.tokenizer
+        self.eos_token_id = vocabulary.stop_ids[0]
+        spelled = [self._tokenizer.to_bytes([token], skip_special=True) for token in range(vocabulary.size)]
+        unspoken = {vocabulary.mask_id, *vocabulary.stop_ids}
+        self.special_token_ids = [
+            token for token, text in enumerate(spelled) if not text or token in unspoken
+        ]
+        for token in self.special_token_ids:
+            spelled[token] = b"<[%d]>" % token
+        self.tokens = spelled
+        self._single_bytes = {text[0]: token for token, text in enumerate(spelled) if len(text) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        token_ids = self._tokenizer.encode(text.decode())
+        if b"".join(self.tokens[token] for token in token_ids) == text:
+            return token_ids
+        return [self._single_bytes[byte] for byte in text]  # it was normalized, or spells a special token
