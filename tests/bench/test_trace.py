@@ -55,11 +55,11 @@ def test_every_saved_form_gives_the_same_rows(read, form):
     ("content", "message"),
     [
         ("", "found no header"),
-        (HEADER, "no rows below the header"),
+        (HEADER, "it holds no requests"),
         (b"PK\x03\x04\x14\x00", "save it as CSV"),
         (bytes(range(256)), "found no header"),
         ("Title\narrival_s,prompt_tokens\n0,1\n", "line 2: the header lacks output_tokens"),
-        (HEADER.strip() + ",Prompt_Tokens\n0,1,2,3\n", "line 1: the header has prompt_tokens twice"),
+        (HEADER.strip() + ",Prompt_Tokens\n0,1,2,3\n", "could each be prompt_tokens"),
         (PLAIN + "\n2,5\n", "line 5: output_tokens is empty"),
         (PLAIN + "2,5,100,32\n", "line 4: more cells than the header's 3"),
         (PLAIN + '2,100,"32\n3,100,32\n', "line 4: broken quoting"),

@@ -41,7 +41,13 @@ class Load:
         self._canvas = settings.gen_length
         count = settings.requests
         if trace is None and settings.trace is not None:
-            trace = read_trace(settings.trace)
+            trace = read_trace(
+                settings.trace,
+                time_unit=settings.time_unit,
+                date_order=settings.date_order,
+                tokenizer=settings.tokenizer,
+                needed=count,
+            )
         elif trace is None:
             name = settings.workload or "sharegpt"
             trace, count = Trace(load_workload(name)), count or _WORKLOAD_REQUESTS

@@ -8,6 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sangam.bench.formats.dates import DATE_ORDERS
+from sangam.bench.formats.names import SECONDS_IN
 from sangam.bench.trace import WORKLOAD_CANVAS
 from sangam.core.errors import ConfigError
 
@@ -32,6 +34,10 @@ class LoadSettings:
     burstiness: float | None = None  # the shape of the gaps' gamma distribution, as in vLLM
     latency_target: float | None = None  # seconds
     target_metric: str = "p99"
+    # For traces that leave these open:
+    time_unit: str | None = None
+    date_order: str | None = None
+    tokenizer: str | None = None
 
     def __post_init__(self) -> None:
         if self.workload is not None and self.workload not in WORKLOAD_CANVAS:
@@ -48,6 +54,8 @@ class LoadSettings:
             raise ConfigError(f"--seed must be 0 or more, not {self.seed}")
         _check_choice("--arrivals", self.arrivals, ARRIVALS)
         self._check_burstiness()
+        _check_choice("--time-unit", self.time_unit, SECONDS_IN)
+        _check_choice("--date-order", self.date_order, DATE_ORDERS)
         _check_choice("--target-metric", self.target_metric, METRICS)
         if self.latency_target is not None and not 0 < self.latency_target < math.inf:
             raise ConfigError(f"--latency-target must be above 0 seconds, not {self.latency_target:g}")

@@ -60,6 +60,9 @@ load_options = _together(
     click.option("--burstiness", type=float, help="Gamma arrivals of this shape: under 1 is bursty."),
     click.option("--latency-target", type=float, metavar="SECONDS", help="Adds goodput and a verdict."),
     click.option("--target-metric", metavar="mean|p50|p99", help="What must meet it. By default p99."),
+    click.option("--time-unit", metavar="s|ms|...", help="Of a trace's times, if it does not say."),
+    click.option("--date-order", metavar="dmy|mdy|ymd", help="Of a trace's dates, if they do not show it."),
+    click.option("--tokenizer", metavar="MODEL", help="Counts a conversation's tokens; else an estimate."),
 )
 sweep_options = _together(
     click.option("--rates", metavar="R1,R2,...", callback=_rates, help="Run at each of these rates."),
