@@ -64,6 +64,11 @@ def test_a_bad_line_fails_alone(read, cause):
     assert cause in str(bad.error)
 
 
+def test_indented_json_is_told_what_a_line_must_be(read):
+    lines = read(json.dumps([json.loads(request("a"))], indent=2))
+    assert all("each line must be one object" in str(line.error) for line in lines)
+
+
 def test_utf16_that_is_cut_short_fails_only_its_last_line(read):
     whole, cut = read(f"{request('a')}\n{request('b')}".encode("utf-16")[:-1])
     assert whole.error is None

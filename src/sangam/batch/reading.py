@@ -125,7 +125,7 @@ def _decode(text: str) -> dict[str, Any]:
     except UnicodeEncodeError as error:
         cause = f"column {error.start + 1} is not valid Unicode: save the file as UTF-8"
     except json.JSONDecodeError as error:
-        cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+        cause = f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}; {_SHAPE}"
     except ValueError:
         cause = "a number has too many digits"
     except RecursionError:
