@@ -44,9 +44,13 @@ class Answer:
         return self._writer.whole(choices)
 
     async def events(self) -> AsyncGenerator[dict[str, Any], None]:
-        async with aclosing(self.submission.pieces()) as pieces:
-            async for piece in pieces:
-                yield self._writer.chunk(self._writer.choice(piece))
+        try:
+            async with aclosing(self.submission.pieces()) as pieces:
+                async for piece in pieces:
+                    yield self._writer.chunk(self._writer.choice(piece))
+        except Exception as error:
+            self.outcome.error = error
+            raise
         if last := self._writer.usage_chunk():
             yield last
 
@@ -71,7 +75,7 @@ async def start_answer(llm: AsyncLLM, model_name: str, route: str, body: Mapping
     except OverloadedError:
         _require_admissible(llm, len(prompts) * n, "n" if n > 1 else prompt_param)
         raise
-    outcome = Outcome(route, options.stream, prompt_tokens=sum(map(len, prompts)))
+    outcome = Outcome(route, options.stream, prompt_tokens=sum(map(len, prompts)), n=n)
     writer = (ChatWriter if route == CHAT else CompletionWriter)(model_name, options, outcome)
     return Answer(submission, writer, outcome)
 

@@ -100,7 +100,7 @@ class _Routes:
 
     async def _answer(self, request: Request, route: str) -> Response:
         answer = await start_answer(self._llm, self._model_name, route, await read_object(request))
-        request.state.outcome = answer.outcome  # for middleware, which reads it once the response has ended
+        request.state.answer = answer  # for middleware, which reads it once the response has ended
         if answer.outcome.stream:
             return EventStream(answer.events(), on_close=answer.cancel)
         with answer:

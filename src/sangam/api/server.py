@@ -9,12 +9,20 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import uvicorn
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from sangam.api.app import create_app
+from sangam.api.cors import allow_origins
+from sangam.api.metrics import Metrics
+from sangam.api.tracking import TrackRequests
 from sangam.async_llm import AsyncLLM
+from sangam.cluster.spool import LineSpool, Spool
+from sangam.cluster.timeline import Timeline
 from sangam.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -26,12 +34,26 @@ _OPEN_FILES = 65536
 _LINGER_S = 5  # for clients to finish sending or reading, once a stopping server has no work left
 
 
-def run_server(llm: AsyncLLM, host: str, port: int, model_name: str, api_key: str | None) -> int:
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """The flags of `sangam serve` that `LLM` lacks."""
+
+    host: str
+    port: int
+    model_name: str
+    api_key: str | None = None
+    allowed_origins: Sequence[str] = ()
+    request_log: str | None = None
+    timeline: str | None = None
+
+
+def run_server(llm: AsyncLLM, options: ServerOptions) -> int:
     """Serve until a signal comes, and return the exit status."""
     _allow_many_connections()
-    with _listen(host, port) as listener:
+    # The port comes first: a second server, started by mistake, must not replace the first one's timeline.
+    with _listen(options.host, options.port) as listener, contextlib.ExitStack() as files:
         config = uvicorn.Config(
-            create_app(llm, model_name, api_key),
+            _assemble(llm, options, files),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -40,7 +62,24 @@ def run_server(llm: AsyncLLM, host: str, port: int, model_name: str, api_key: st
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
-        return asyncio.run(_serve(llm, _HttpServer(config), listener, model_name))
+        return asyncio.run(_serve(llm, _HttpServer(config), listener, options.model_name))
+
+
+def _assemble(llm: AsyncLLM, options: ServerOptions, files: contextlib.ExitStack) -> ASGIApp:
+    log, spools = None, list[Spool]()
+    if options.request_log is not None:
+        log = files.enter_context(LineSpool(options.request_log, "--request-log"))
+        spools.append(log)
+    if options.timeline is not None:
+        if log and os.path.exists(options.timeline) and os.path.samefile(options.timeline, log.path):
+            raise ConfigError("--timeline and --request-log name the same file")
+        llm.activity.timeline = Timeline(options.timeline)
+        spools.append(files.enter_context(llm.activity.timeline.spool))
+    metrics = Metrics(llm, spools)
+    app = create_app(llm, options.model_name, options.api_key)
+    app.add_route("/metrics", metrics.serve, ["GET"])
+    routes = [route.path for route in app.routes if isinstance(route, Route)]
+    return TrackRequests(allow_origins(app, options.allowed_origins), routes, metrics, log)
 
 
 class _HttpServer(uvicorn.Server):

@@ -17,8 +17,24 @@ from sangam.core.errors import ConfigError
 )
 @click.option("--served-model-name", help="The model's name in the API. By default, MODEL.")
 @click.option("--api-key", envvar="SANGAM_API_KEY", show_envvar=True, help="Require this bearer token.")
+@click.option(
+    "--allowed-origins",
+    multiple=True,
+    metavar="ORIGINS",
+    help="Sites whose pages may call the API (CORS): a JSON list, a list with commas, or *. By default none.",
+)
+@click.option("--request-log", metavar="FILE", help="Append a JSON line, without text, for each generation.")
+@click.option("--timeline", metavar="FILE", help="Write every worker's steps, for Perfetto.")
 def serve(
-    model: str, host: str, port: int, served_model_name: str | None, api_key: str | None, **options: Any
+    model: str,
+    host: str,
+    port: int,
+    served_model_name: str | None,
+    api_key: str | None,
+    allowed_origins: tuple[str, ...],
+    request_log: str | None,
+    timeline: str | None,
+    **options: Any,
 ) -> None:
     """Serve MODEL over an OpenAI-compatible API.
 
@@ -34,6 +50,17 @@ def serve(
 
     llm = AsyncLLM(model, **given(options))
 
-    from sangam.api.server import run_server  # only now, so that a wrong value is reported at once
+    # Only now, so that a wrong value is reported at once.
+    from sangam.api.cors import parse_origins
+    from sangam.api.server import ServerOptions, run_server
 
-    raise SystemExit(run_server(llm, host, port, served_model_name or model, api_key))
+    server = ServerOptions(
+        host=host,
+        port=port,
+        model_name=served_model_name or model,
+        api_key=api_key,
+        allowed_origins=parse_origins(allowed_origins),
+        request_log=request_log,
+        timeline=timeline,
+    )
+    raise SystemExit(run_server(llm, server))
