@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from sangam.cluster.activity import Activity
 from sangam.cluster.cluster import Cluster
 from sangam.core.errors import ConfigError, RequestError, UnavailableError
 from sangam.core.settings import Settings
@@ -72,6 +73,7 @@ class AsyncLLM:
                 f"--max-default-gen-length must be a positive integer, not {quote(max_default_gen_length)}"
             )
         self._max_default_gen_length = max_default_gen_length
+        self.activity = Activity()
         self._loaded: _Loaded | None = None
         self._planner: Planner | None = None  # made once the workers are up
         self._started = self._closed = False
@@ -89,7 +91,7 @@ class AsyncLLM:
         if self._loaded is None:
             checkpoint = open_checkpoint(self.settings)
             vocabulary = load_vocabulary(checkpoint, tokenizer_required=self.settings.load_format != "dummy")
-            cluster = Cluster(self.settings, checkpoint, vocabulary.token_limit)
+            cluster = Cluster(self.settings, checkpoint, vocabulary.token_limit, self.activity)
             self._loaded = _Loaded(vocabulary, PromptEncoder(vocabulary), cluster, checkpoint.spec.shifted)
 
     async def start(self) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Coroutine, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sangam.cluster.generation import Generation, Update
 from sangam.core.decoding import Decoding, FinishReason, TokenScore
 from sangam.core.state import MASKED
+from sangam.core.timing import Timings
 from sangam.params import SamplingParams
 from sangam.text.detokenizer import Detokenizer
 from sangam.text.infill import Gaps
@@ -31,6 +32,7 @@ class Reply:
     # With `diffusing`, what follows the final tokens so far. None is a mask.
     draft: list[TokenScore | None] | None = None
     draft_text: str = ""
+    timings: Timings | None = field(default=None, compare=False)  # None until a stream's last piece
 
     @property
     def completion_tokens(self) -> int:
@@ -54,7 +56,7 @@ class Choice:
     def __init__(self, index: int, plan: Plan, generation: Generation, vocabulary: Vocabulary) -> None:
         self.plan = plan
         self._index = index
-        self._generation = generation
+        self.generation = generation
         self._vocabulary = vocabulary
         self._updates = aiter(generation)
         tokenizer, template = vocabulary.tokenizer, plan.decoding.template
@@ -66,14 +68,14 @@ class Choice:
         self._lead = plan.prompt_ids if plan.infill else []  # spoken before the first tokens
 
     def cancel(self) -> None:
-        self._generation.cancel()
+        self.generation.cancel()
 
     async def next_piece(self) -> Reply:
         return self._piece(await anext(self._updates))
 
     async def whole(self) -> Reply:
         if not self.plan.params.stop:  # then nothing needs a look at each pass
-            await self._generation.finished()
+            await self.generation.finished()
         pieces = [last := await self.next_piece()]
         while last.finish_reason is None:
             pieces.append(last := await self.next_piece())
@@ -118,6 +120,7 @@ class Choice:
             gaps=gaps,
             draft=draft,
             draft_text=draft_text,
+            timings=self.generation.timings if finish_reason else None,
         )
 
     def _spoken(self, update: Update) -> list[int]:

@@ -27,7 +27,7 @@ class Record(msgspec.Struct, kw_only=True):
     gen_length: int | None = None
     max_tokens: int | None = None
     forward_passes: int = 0
-    finish_reasons: list[str | None] = []  # noqa: RUF012 (msgspec copies it)
+    finish_reasons: list[str | None] = []
     latency_s: float
     first_token_s: float | None = None
     timings: dict[str, float] | None = None

@@ -10,6 +10,7 @@ import secrets
 import time
 from dataclasses import replace
 
+from sangam.cluster.activity import Activity
 from sangam.cluster.departures import Departures
 from sangam.cluster.generation import Generation
 from sangam.cluster.launch import Launcher, LocalLauncher
@@ -26,7 +27,7 @@ from sangam.core.errors import (
     RequestTimeoutError,
     UnavailableError,
 )
-from sangam.core.messages import Command, Fetched, Passed, Started
+from sangam.core.messages import Command, Fetched, Passed, Started, Stepped
 from sangam.core.placement import Placement
 from sangam.core.router import MAX_FAULTS, Router
 from sangam.core.settings import Settings
@@ -43,7 +44,9 @@ _TRANSFER_TIMEOUTS = 2  # a transfer's deadline, in units of --worker-timeout
 class Cluster:
     """Every method must be called on the event loop that ran `start`."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, token_limit: int) -> None:
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint, token_limit: int, activity: Activity | None = None
+    ) -> None:
         self.max_length = checkpoint.max_model_len
         self._settings = settings
         self._checkpoint = checkpoint
@@ -56,6 +59,8 @@ class Cluster:
         shared = replace(settings, model=model, max_model_len=checkpoint.max_model_len, cluster_token=None)
         self._members = Members(self._token, Welcome(shared, token_limit), self._receive, self._bury)
         self._router = Router(Placement(settings.overflow_threshold, settings.routing), self._send)
+        self._activity = activity or Activity()
+        self._activity.router = self._router
         self._generations: dict[int, Generation] = {}
         self._departures = Departures()
         self._request_ids = itertools.count()
@@ -140,6 +145,7 @@ class Cluster:
         if (timeout := self._settings.request_timeout) is not None:
             error = RequestTimeoutError(f"the request took more than {timeout:g} s (--request-timeout)")
             generation.deadline = asyncio.get_running_loop().call_later(timeout, self._end, request, error)
+        self._activity.timekeeper.begin(request, state, time.monotonic())
         self._router.submit(request, state)
         return generation
 
@@ -151,6 +157,7 @@ class Cluster:
         return RayLauncher(self._settings)
 
     def _send(self, worker: int, command: Command) -> None:
+        self._activity.timekeeper.sent(command, time.monotonic())
         self._members.by_id[worker].send(command)
 
     def _cancel(self, request: int) -> None:
@@ -159,6 +166,7 @@ class Cluster:
 
     def _end(self, request: int, error: Exception | None) -> None:
         self._router.cancel(request)
+        self._generations[request].timings = self._activity.timekeeper.end(request, time.monotonic())
         self._generations.pop(request).end(error)
 
     def _end_all(self, reason: str) -> None:
@@ -174,6 +182,8 @@ class Cluster:
                     self._end(message.request, RequestError(message.failure))
                 elif self._generations[message.request].advance(message):
                     self._end(message.request, None)
+            case Stepped():
+                self._activity.stepped(member, message)
             case Started() | Fetched():
                 self._router.report(member.id, message)
             case Heartbeat():
@@ -236,8 +246,10 @@ class Cluster:
         worker = self._router.workers.get(member.id)
         if self._serving and worker is not None and worker.draining and not worker.requests:
             logger.info("Worker %d has left", member.id)
+            self._activity.left(member, died=False)
         elif self._serving:
             logger.warning("Worker %d %s", member.id, member.cause_of_death)
+            self._activity.left(member, died=True)
         if worker is None:
             return
         self._last_served = time.monotonic()

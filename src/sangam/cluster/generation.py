@@ -1,12 +1,14 @@
 """A request as its caller sees it: tokens that become final, then an end."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from sangam.core.decoding import FinishReason, TokenScore
 from sangam.core.messages import Passed
 from sangam.core.state import RequestState
+from sangam.core.timing import Timings
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,9 @@ class Generation:
     def __init__(self, state: RequestState, cancel: Callable[[], None], drafts: bool = False) -> None:
         self.cancel = cancel
         self.deadline: asyncio.TimerHandle | None = None
-        self._state = state
+        self.timings = Timings()  # filled in at the end
+        self.first_token_at: float | None = None
+        self.state = state
         # Copied as they settle, because a replay rewinds the state.
         self._token_ids: list[int] = []
         self._commit_passes: list[int] = []
@@ -36,7 +40,7 @@ class Generation:
 
     def advance(self, passed: Passed) -> bool:
         """Take in the state's latest pass, and say whether the reply is complete."""
-        state = self._state
+        state = self.state
         if passed.scores:
             scored = zip(passed.offsets, passed.scores, strict=True)
             self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))
@@ -44,6 +48,7 @@ class Generation:
             self._changed.set()
         new = slice(len(self._token_ids), min(state.settled, state.decoding.max_tokens))
         if new.stop > new.start:
+            self.first_token_at = self.first_token_at or time.monotonic()
             self._token_ids += state.canvas[new]
             self._commit_passes += state.commit_passes[new]
             self._changed.set()
@@ -67,14 +72,14 @@ class Generation:
                 raise self._error
             new, self._delivered = slice(self._delivered, None), len(self._token_ids)
             ended = self._ended.is_set()
-            reason = self._state.finish_reason if ended else None
+            reason = self.state.finish_reason if ended else None
             scores = draft = None
-            if self._state.decoding.logprobs is not None:
+            if self.state.decoding.logprobs is not None:
                 scores = list(map(self._take_score, range(new.start, self._delivered)))
             if self._drafts:
                 draft = [] if ended else self._draft()
             yield Update(
-                self._token_ids[new], self._commit_passes[new], reason, self._state.passes, scores, draft
+                self._token_ids[new], self._commit_passes[new], reason, self.state.passes, scores, draft
             )
             if ended:
                 return
@@ -84,7 +89,7 @@ class Generation:
 
     def _draft(self) -> list[TokenScore | None]:
         """An infill shows all of its text from the start."""
-        state, decoding = self._state, self._state.decoding
+        state, decoding = self.state, self.state.decoding
         end = min(state.length if decoding.template else state.block_offsets.stop, decoding.max_tokens)
         draft: list[TokenScore | None] = []
         for offset in range(self._delivered, end):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from sangam.cluster.launch import WorkerOptions
 from sangam.cluster.messages import Accepted, Draining, Failed, Heartbeat, Loading, Peer, PeerGone, Ready
 from sangam.cluster.uplink import Uplink
 from sangam.core.errors import ConfigError, SangamError
-from sangam.core.messages import Command, Report
+from sangam.core.messages import Command, Report, Stepped
 from sangam.core.passes import PassPlanner
 from sangam.core.scheduler import Scheduler
 from sangam.core.settings import TOKEN_VARIABLE, Dtype, Settings
@@ -58,7 +59,9 @@ class Worker:
             settings.worker_timeout,
             lambda fetched: uplink.send([fetched]),
         )
-        self._loop = WorkerLoop(self._scheduler, loaded.runner, self._transfers, self._report, pool.is_cuda)
+        self._loop = WorkerLoop(
+            self._scheduler, loaded.runner, self._transfers, self._report, pool.is_cuda, time.monotonic
+        )
         self._commands = CompileFirst(loaded.grammars.compile, self._loop.commands.put)
         dtype = cast(Dtype, str(pool.dtype).removeprefix("torch."))
         fingerprint = loaded.weights.fingerprint()
@@ -85,7 +88,7 @@ class Worker:
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(self._loop.steps, self._loop.busy, self._scheduler.pages.free)
 
-    def _report(self, reports: Sequence[Report]) -> None:
+    def _report(self, reports: Sequence[Report | Stepped]) -> None:
         if self._scheduler.pages.free != self._free_pages:
             self._free_pages = self._scheduler.pages.free
             self._uplink.send([self._heartbeat(), *reports])

@@ -56,6 +56,7 @@ class Router:
         self.workers: dict[int, Worker] = {}
         self.jobs: dict[int, Job] = {}
         self.waiting = 0
+        self.overflows = self.replays = 0  # so far
         self.transfers: dict[int, Job] = {}  # prefilled, with a receiver that lacks the KV so far
         self._placement = placement
         self._send = send
@@ -231,6 +232,7 @@ class Router:
         job.hand_off = (
             worker.role == "prefill" and placement.disaggregated and needs_its_kv(job.state) and not suspect
         )
+        self.overflows += worker.role == "colocated" and placement.disaggregated
         self._set_waiting(job, waits)
         self._set_outstanding(job, _prefill_rows(job.state) + _rebuilt_rows(job.state))
         self._occupy(job, worker)
@@ -250,6 +252,7 @@ class Router:
         for job in sorted(jobs, key=lambda job: -job.id):
             self._release(job)
             job.state.rewind()
+            self.replays += 1
             self._enqueue(job, at_head=True)
 
     def _release(self, job: Job, worker_knows: bool = False) -> None:

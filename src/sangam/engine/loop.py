@@ -4,8 +4,9 @@ import queue
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from sangam.core.messages import Command, Release, Report, Started, Stop
-from sangam.core.scheduler import Scheduler, Tenant
+from sangam.core.messages import Command, Passed, Release, Report, Started, Stepped, Stop
+from sangam.core.scheduler import Scheduler, Step, Tenant
+from sangam.core.timing import describe_step
 from sangam.engine.runner import Launched, Runner
 
 
@@ -27,10 +28,14 @@ class WorkerLoop:
         scheduler: Scheduler,
         runner: Runner,
         transfers: Transfers,
-        report: Callable[[Sequence[Report]], None],
+        report: Callable[[Sequence[Report | Stepped]], None],
         overlap: bool,
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        """`report` is also called, perhaps with nothing, whenever pages may have been taken or freed."""
+        """`report` is also called, perhaps with nothing, whenever pages may have been taken or freed.
+
+        With a `clock`, each step's reports begin with a `Stepped`.
+        """
         self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self.steps = 0
         self.busy = False
@@ -39,6 +44,8 @@ class WorkerLoop:
         self._transfers = transfers
         self._report = report
         self._overlap = overlap
+        self._clock = clock
+        self._step_began = 0.0
         self._in_flight: Launched | None = None
         self._stopped = False
 
@@ -59,6 +66,8 @@ class WorkerLoop:
         for tenant in self._scheduler.seat_fetches():
             self._transfers.fetch(tenant)
 
+        if self._clock and self._in_flight is None:  # otherwise this step begins when that one ends
+            self._step_began = self._clock()
         earlier, self._in_flight = self._in_flight, self._launch()
         worked = earlier is not None or self._in_flight is not None
         if not self._overlap:
@@ -82,5 +91,12 @@ class WorkerLoop:
 
     def _finish(self, launched: Launched | None) -> None:
         if launched is not None:
-            self._report(self._scheduler.finish(launched.step, launched.wait()))
+            self._report(self._timed(launched.step, self._scheduler.finish(launched.step, launched.wait())))
             self.steps += 1
+
+    def _timed(self, step: Step, reports: Sequence[Passed]) -> Sequence[Report | Stepped]:
+        if self._clock is None:
+            return reports
+        began, ended = self._step_began, self._clock()
+        self._step_began = ended
+        return [describe_step(self._scheduler, step, reports, ended - began, ended), *reports]
