@@ -12,7 +12,7 @@ import torch
 from sangam import __version__
 from sangam.core.decoding import Decoding
 from sangam.core.errors import ConfigError
-from sangam.core.messages import Decode, Fetch, Passed, Prefill, Release, Report
+from sangam.core.messages import Decode, Fetch, Passed, Prefill, Release, Report, Stepped
 from sangam.core.passes import PassPlanner
 from sangam.core.room import USUAL_BLOCK
 from sangam.core.scheduler import Scheduler, Step, Tenant
@@ -190,7 +190,7 @@ class _PhaseRun:
     def release(self, request: int, attempt: int) -> None:
         """No transfer is under way."""
 
-    def _report(self, reports: Sequence[Report]) -> None:
+    def _report(self, reports: Sequence[Report | Stepped]) -> None:
         for report in reports:
             if isinstance(report, Passed) and (report.left or self._phase.role == "prefill"):
                 self._loop.commands.put(Release(report.request, 0))

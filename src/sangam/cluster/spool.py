@@ -1,6 +1,7 @@
 """Files that a thread writes, so that a slow or full disk costs records and never holds up a request."""
 
 import contextlib
+import errno
 import logging
 import os
 import stat
@@ -13,7 +14,7 @@ from sangam.core.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 MAX_BACKLOG_BYTES = 8 * 2**20
-_INTERVAL_S = 0.2
+_GATHER_S = 0.1  # so that a busy server makes few writes
 _CLOSE_TIMEOUT_S = 2.0
 
 
@@ -33,6 +34,7 @@ class Spool(ABC):
         self._backlog: list[bytes] = []
         self._backlog_bytes = 0
         self._warned = False
+        self._wanted = threading.Event()  # the thread sleeps on this, so an idle server stays asleep
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sangam-spool", daemon=True)
         self._thread.start()
@@ -42,11 +44,14 @@ class Spool(ABC):
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
+        self._wanted.set()
         self._thread.join(_CLOSE_TIMEOUT_S)
 
     def write(self, record: bytes) -> None:
         with self._lock:
             if self._backlog_bytes + len(record) <= MAX_BACKLOG_BYTES:
+                if not self._backlog:
+                    self._wanted.set()
                 self._backlog.append(record)
                 self._backlog_bytes += len(record)
                 return
@@ -62,8 +67,11 @@ class Spool(ABC):
     def _run(self) -> None:
         closing = False
         while not closing:
-            closing = self._closing.wait(_INTERVAL_S)
+            self._wanted.wait()
+            self._closing.wait(_GATHER_S)
             with self._lock:
+                self._wanted.clear()
+                closing = self._closing.is_set()
                 records, self._backlog, self._backlog_bytes = self._backlog, [], 0
             try:
                 if records:
@@ -78,11 +86,18 @@ class Spool(ABC):
             self.dropped += count
             warned, self._warned = self._warned, True
         if not warned:
-            logger.warning("%s is losing records: %s", self.flag, reason)
+            # Standard error may be the very pipe or disk that is stuck.
+            warning = ("%s is losing records: %s", self.flag, reason)
+            threading.Thread(target=logger.warning, args=warning, daemon=True).start()
 
     def _open_with(self, flags: int) -> int:
-        # Opening a pipe that has no reader would wait for ever.
-        file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | flags, 0o666)
+        try:
+            # Opening a pipe that has no reader would wait for ever.
+            file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | flags, 0o666)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                raise OSError(error.errno, "it is a socket, or a pipe that nothing reads") from None
+            raise
         os.set_blocking(file, True)
         return file
 
@@ -105,7 +120,7 @@ class LineSpool(Spool):
         return file
 
     def _store(self, records: bytes) -> None:
-        if not (os.path.exists(self.path) and os.path.samestat(os.stat(self._path), os.fstat(self._file))):
+        if not (os.path.exists(self.path) and os.path.samestat(os.stat(self.path), os.fstat(self._file))):
             rotated, self._file = self._file, self._open()
             os.close(rotated)
         size = os.fstat(self._file).st_size
