@@ -15,6 +15,15 @@ from sangam.core.state import RequestState
 _PACE_DECAY = 0.9
 
 
+def next_pace(pace: float, committed: int) -> float:
+    return max(committed, pace * _PACE_DECAY)
+
+
+def outlasts_pass(masks: int, expected_commits: float) -> bool:
+    """Whether a block seems sure to need another pass after the one in flight."""
+    return masks >= expected_commits + 1
+
+
 @dataclass(slots=True, eq=False)
 class Tenant:
     """A request on this worker."""
@@ -123,9 +132,7 @@ class Scheduler:
                 self._queue_prefill(tenant)
                 continue
             reports.append(self._advance(tenant, done, tokens[start:end]))
-        leaving, self._leaving = self._leaving, []
-        for tenant in leaving:
-            self._unseat(tenant)
+        self._unseat_leavers()
         return reports
 
     def has_room_for(self, tenant: Tenant) -> bool:
@@ -144,7 +151,9 @@ class Scheduler:
         if state.decoding.grammar is not None:
             return False  # the host decides what it commits
         expected = tenant.pace if state.decoding.steps is None else tenant.in_flight[0].commit.fewest
-        return len(state.masked_offsets()) >= expected + 1 and not is_refresh(state, state.passes + 1)
+        return outlasts_pass(len(state.masked_offsets()), expected) and not is_refresh(
+            state, state.passes + 1
+        )
 
     def _upcoming(self, tenant: Tenant) -> Pass:
         if tenant.lacks_prompt_kv:
@@ -164,7 +173,7 @@ class Scheduler:
         block_ended = state.commit(offsets, tokens)
         refresh_is_next = is_refresh(state, state.passes)
         turn_ended = block_ended or (refresh_is_next and policy_of(state).decodes)
-        tenant.pace = max(len(tokens), tenant.pace * _PACE_DECAY)
+        tenant.pace = next_pace(tenant.pace, len(tokens))
         left = not tenant.hand_off and turn_ended and not self._stays(state)
         if left:
             self._release(tenant)
@@ -194,6 +203,11 @@ class Scheduler:
         self.batcher.remove(tenant)
         tenant.in_flight.clear()
         self._unseat(tenant)
+
+    def _unseat_leavers(self) -> None:
+        leaving, self._leaving = self._leaving, []
+        for tenant in leaving:
+            self._unseat(tenant)
 
     def _unseat(self, tenant: Tenant) -> None:
         if tenant.slot is None:
