@@ -29,7 +29,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 Kind = TypeVar("Kind", bound="DataclassInstance")
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def add_to(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -45,7 +45,7 @@ def _rates(context: click.Context, option: click.Parameter, text: str | None) ->
         raise click.BadParameter("it must be numbers with commas between them, such as 0.5,1,2") from None
 
 
-load_options = _together(
+load_options = together(
     click.option("--workload", metavar="sharegpt|arxiv", help="A bundled workload. By default sharegpt."),
     click.option("--trace", metavar="FILE", help="Your own requests: CSV, JSONL or ShareGPT's JSON."),
     click.option("--rate", type=float, help="Rescale arrivals to this many a second; inf is all at once."),
@@ -64,7 +64,7 @@ load_options = _together(
     click.option("--date-order", metavar="dmy|mdy|ymd", help="Of a trace's dates, if they do not show it."),
     click.option("--tokenizer", metavar="MODEL", help="Counts a conversation's tokens; else an estimate."),
 )
-sweep_options = _together(
+sweep_options = together(
     click.option("--rates", metavar="R1,R2,...", callback=_rates, help="Run at each of these rates."),
     click.option(
         "--find-max-rate",
@@ -72,7 +72,7 @@ sweep_options = _together(
         help="Search, from --rate, for the highest rate that meets --latency-target.",
     ),
 )
-output_options = _together(
+output_options = together(
     click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object."),
     click.option("--output-json", metavar="FILE", help="Write that object to a file."),
     click.option("--output-csv", metavar="FILE", help="Write a row for each request."),

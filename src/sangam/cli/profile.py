@@ -44,15 +44,15 @@ def profile(
     """Time MODEL's steps on this device, and write a cost model for simulate and plan."""
     from msgspec.structs import replace
 
+    from sangam.sim import profiles
     from sangam.sim.fit import fit_step_cost, relative_errors
-    from sangam.sim.profiles import FORMAT_VERSION, Profile, read_profile, short_name, write_profile
 
     if not 0 < seconds <= 3600:
         raise ConfigError(f"--seconds must be above 0 and at most 3600, not {seconds:g}")
-    if not 0.001 <= link_speed <= 1e6:
-        raise ConfigError(f"--link-speed must be between 0.001 and 1000000 GB/s, not {link_speed:g}")
+    link = profiles.link_bytes_per_s(link_speed)
     settings = Settings(model=model, **given(options))
-    models = read_profile(output).models if refit or (output.is_file() and output.stat().st_size) else {}
+    has_models = refit or (output.is_file() and output.stat().st_size)
+    models = profiles.read_profile(output).models if has_models else {}
     if not os.access(output if output.exists() else output.parent, os.W_OK):
         raise ConfigError(f"cannot write the profile {str(output)!r}: no such folder, or no permission")
 
@@ -67,9 +67,9 @@ def profile(
     else:
         from sangam.profiler import measure
 
-        measured = measure(settings, seconds, link_speed * 1e9, lambda line: click.echo(line, err=True))
-        fitted = {name or short_name(os.path.abspath(model)): measured}
-    write_profile(Profile(FORMAT_VERSION, models | fitted), output)
+        measured = measure(settings, seconds, link, lambda line: click.echo(line, err=True))
+        fitted = {name or profiles.short_name(os.path.abspath(model)): measured}
+    profiles.write_profile(profiles.Profile(profiles.FORMAT_VERSION, models | fitted), output)
     for key, each in fitted.items():
         error = statistics.median(map(abs, relative_errors(each.step, each.samples)))
         click.echo(f"{key!r}: {len(each.samples):,} steps, fitted with a median error of {error:.1%}")

@@ -67,6 +67,12 @@ def short_name(model: str) -> str:
     return re.sub(r"-(instruct|v0)\b", "", Path(model).name.lower()) or "model"
 
 
+def link_bytes_per_s(link_speed: float) -> float:
+    if not 0.001 <= link_speed <= 1e6:
+        raise ConfigError(f"--link-speed must be between 0.001 and 1000000 GB/s, not {link_speed:g}")
+    return link_speed * 1e9
+
+
 def load_profile(name: str) -> Profile:
     """A bundled profile, or else a file."""
     if name.lower() in BUNDLED:

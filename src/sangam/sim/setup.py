@@ -1,0 +1,88 @@
+"""What is simulated: a model's profile, and the settings of `sangam serve`."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from msgspec import structs
+
+from sangam.core.errors import ConfigError
+from sangam.core.layout import Role, parse_layout
+from sangam.core.room import Capacity
+from sangam.core.settings import Settings
+from sangam.sim.profiles import ModelProfile, link_bytes_per_s, load_profile
+
+DEFAULT_MAX_MODEL_LEN = 8192
+_ALWAYS_SHOWN = ("token_budget",)
+_SHOWN_WITH_PREFILL_WORKERS = ("prefill_token_budget", "overflow_threshold")
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    profile_name: str
+    profile: ModelProfile
+    settings: Settings
+
+    @classmethod
+    def choose(
+        cls,
+        settings: Settings,
+        profile: str = "h100",
+        model: str | None = None,
+        tokens_per_pass: str | None = None,
+        link_speed: float | None = None,
+    ) -> "Setup":
+        name, costs = load_profile(profile).choose(model)
+        costs = structs.replace(costs, samples=())
+        if tokens_per_pass is not None:
+            costs = structs.replace(costs, tokens_per_pass=tokens_per_pass)
+        if link_speed is not None:
+            costs = structs.replace(costs, link_bytes_per_s=link_bytes_per_s(link_speed))
+        return cls(name, profile, costs, settings)
+
+    def describe(self) -> dict[str, object]:
+        """For a report: what always matters, and any other setting that is not the default."""
+        shown = _ALWAYS_SHOWN + (_SHOWN_WITH_PREFILL_WORKERS if "prefill" in self.roles else ())
+        settings = {
+            name: "inf" if value == math.inf else value
+            for name, value in asdict(self.settings).items()
+            if name in shown or (value != getattr(Settings, name) and name not in ("layout", "gpus"))
+        }
+        first = {"profile": self.profile_name, "tokens_per_pass": self.profile.tokens_per_pass}
+        return first | {"layout": self.layout} | settings
+
+    def but(self, **settings: Any) -> "Setup":
+        return replace(self, settings=replace(self.settings, **settings))
+
+    @property
+    def layout(self) -> str:
+        return (self.settings.layout or f"{self.settings.gpus or 1}C").upper()
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        roles, gpus = parse_layout(self.layout), self.settings.gpus
+        if gpus is not None and len(roles) > gpus:
+            raise ConfigError(
+                f"--layout {self.layout} has more workers than --gpus {gpus}, "
+                "and workers that share a GPU are not simulated"
+            )
+        return roles
+
+    def capacity(self, role: Role) -> Capacity:
+        settings, profile = self.settings, self.profile
+        budget = settings.prefill_token_budget if role == "prefill" else settings.token_budget
+        max_length = settings.max_model_len or DEFAULT_MAX_MODEL_LEN
+        capacity = Capacity(0, settings.page_size, settings.max_num_seqs, budget, max_length)
+        free_bytes = profile.memory_bytes - capacity.step_rows * profile.step_row_bytes
+        fitting = max(free_bytes, 0) // (profile.kv_token_bytes * settings.page_size)
+        pages = capacity.pages_for(settings.kv_cache_tokens or max_length)
+        if pages > fitting:
+            flag = "--kv-cache-tokens" if settings.kv_cache_tokens else "--max-model-len"
+            raise ConfigError(
+                f"the {profile.device} has memory for the KV of {fitting * settings.page_size:,} tokens; "
+                f"lower {flag}, --token-budget or --max-num-seqs"
+            )
+        if settings.kv_cache_tokens is None:
+            pages = min(fitting, settings.max_num_seqs * pages)
+        return replace(capacity, pages=pages, max_length=min(max_length, pages * settings.page_size))
