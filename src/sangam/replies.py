@@ -61,11 +61,13 @@ class Choice:
         self._updates = aiter(generation)
         tokenizer, template = vocabulary.tokenizer, plan.decoding.template
         self._detokenizer = Detokenizer(tokenizer, plan.params.stop or ()) if tokenizer else None
-        self._prompt_tokens = len(plan.prompt_ids) + len(template) - template.count(MASKED)
-        self._gaps = (
-            Gaps(template, () if plan.params.ignore_eos else vocabulary.stop_ids) if plan.infill else None
-        )
+        self.prompt_tokens = len(plan.prompt_ids) + len(template) - template.count(MASKED)
+        self._gaps = self.new_gaps()
         self._lead = plan.prompt_ids if plan.infill else []  # spoken before the first tokens
+
+    def new_gaps(self) -> Gaps | None:
+        stop_ids = () if self.plan.params.ignore_eos else self._vocabulary.stop_ids
+        return Gaps(self.plan.decoding.template, stop_ids) if self.plan.infill else None
 
     def cancel(self) -> None:
         self.generation.cancel()
@@ -115,7 +117,7 @@ class Choice:
             prompt_token_ids=self.plan.prompt_ids,
             finish_reason=finish_reason,
             forward_passes=update.forward_passes,
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.prompt_tokens,
             logprobs=update.scores and update.scores[:kept],
             gaps=gaps,
             draft=draft,

@@ -41,14 +41,14 @@ BAD_REQUESTS = [
     (CHAT, said("Hi") | {"stream_options": []}, "stream_options"),
     (CHAT, said("Hi") | {"stream": True, "gen_length": 1024}, "gen_length"),
     (CHAT, said("Hi") | {"temperature": float("nan")}, "temperature"),
-    (CHAT, said("Hi") | {"temperature": 1, "top_p": 0.9}, "top_p"),
+    (CHAT, said("Hi") | {"temperature": 1, "typical_p": 0.9}, "typical_p"),
     (CHAT, said("Hi") | {"top_p": 7}, "top_p"),
     (CHAT, said("Hi") | {"threshold": 0.5, "steps": 8}, "steps"),
     (CHAT, said("Hi") | {"confidence": "entropy"}, "confidence"),
-    (CHAT, said("Hi") | {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, said("Hi") | {"response_format": {"type": "yaml"}}, "response_format"),
     (CHAT, said("Hi") | {"treshold": 0.5}, "treshold"),
     (CHAT, said("Hi") | {"\ud800\n": 1}, "\ud800\n"),
-    (COMPLETIONS, {"prompt": "Hi", "logprobs": 0}, "logprobs"),
+    (COMPLETIONS, {"prompt": "Hi", "logprobs": 21}, "logprobs"),
     (COMPLETIONS, {"prompt": ["Hi"] * 100, "n": 100}, "prompt"),
     *(
         (COMPLETIONS, {"prompt": prompt}, "prompt")

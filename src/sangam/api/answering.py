@@ -1,22 +1,24 @@
 """Answers one parsed generation request, whatever carried it: HTTP, or a line of a batch file."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any, Self
 
-from sangam.api.completions import ChatWriter, CompletionWriter
+from sangam.api.completions import ResponseWriter
+from sangam.api.constraints import CONSTRAINING
 from sangam.api.errors import UnknownModelError
-from sangam.api.fields import CHAT, COMPLETIONS, parse_options
+from sangam.api.fields import CHAT, COMPLETIONS, sort_fields
+from sangam.api.logprobs import Speller
+from sangam.api.options import parse_options
 from sangam.api.outcome import Outcome
+from sangam.api.prompting import read_prompts
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import OverloadedError, RequestError
 from sangam.replies import Submission
 from sangam.text.checks import quote
-from sangam.text.prompts import split_prompts
 
 __all__ = ["CHAT", "COMPLETIONS", "Answer", "check_model", "start_answer"]
-
-MAX_CHOICES = 1024  # prompts times n, in one request
 
 
 class Answer:
@@ -25,7 +27,7 @@ class Answer:
     Read it once: with `events` if `outcome.stream`, and otherwise with `whole`.
     """
 
-    def __init__(self, submission: Submission, writer: CompletionWriter, outcome: Outcome) -> None:
+    def __init__(self, submission: Submission, writer: ResponseWriter, outcome: Outcome) -> None:
         self.submission = submission
         self.outcome = outcome
         self._writer = writer
@@ -59,24 +61,38 @@ async def start_answer(llm: AsyncLLM, model_name: str, route: str, body: Mapping
     """Check a request and start it. `errors.describe` gives the status and body for whatever this raises."""
     if route not in (CHAT, COMPLETIONS):
         raise RequestError(f"the route must be {CHAT} or {COMPLETIONS}, not {quote(route)}", "url")
-    given = {name: value for name, value in body.items() if value is not None}
-    check_model(given.get("model", ""), model_name)
-    prompt_param = "messages" if route == CHAT else "prompt"
-    if prompt_param not in given:
-        raise RequestError(f"`{prompt_param}` is required", prompt_param)
-    options = parse_options(given, prompt_param, llm.defaults)
-    n = options.params.n or 1
-    if route == CHAT:
-        prompts = [await llm.encoder.encode_chat(given["messages"], llm.max_length)]
-    else:
-        prompts = await llm.encoder.encode(_split(given["prompt"], n), llm.max_length)
+    if (model := body.get("model")) is not None:
+        check_model(model, model_name)
+    origins: dict[str, str] = {}
     try:
-        submission = await llm.submit(prompts, options.params, prompt_param)
+        return await _start(llm, model_name, route, sort_fields(body, route), origins)
+    except RequestError as error:
+        if error.param not in origins:
+            raise
+        param = origins[error.param]
+        raise RequestError(str(error).replace(f"`{error.param}`", f"`{param}`"), param, error.code) from None
+
+
+async def _start(
+    llm: AsyncLLM, model_name: str, route: str, given: dict[str, Any], origins: dict[str, str]
+) -> Answer:
+    if CONSTRAINING.isdisjoint(given):
+        options = parse_options(given, route, llm.defaults, origins)
+    else:  # a large schema takes a while
+        options = await asyncio.to_thread(parse_options, given, route, llm.defaults, origins)
+    prompts = await read_prompts(llm, route, given, options)
+    n = options.params.n or 1
+    try:
+        submission = await llm.submit(prompts.token_ids, options.params, prompts.param)
     except OverloadedError:
-        _require_admissible(llm, len(prompts) * n, "n" if n > 1 else prompt_param)
+        _require_admissible(llm, len(prompts.token_ids) * n, "n" if n > 1 else prompts.param)
         raise
-    outcome = Outcome(route, options.stream, prompt_tokens=sum(map(len, prompts)), n=n)
-    writer = (ChatWriter if route == CHAT else CompletionWriter)(model_name, options, outcome)
+    prompt_tokens = sum(choice.prompt_tokens for choice in submission.choices[::n])
+    outcome = Outcome(route, options.stream, prompt_tokens, n)
+    choices = ((choice, prompts.echoes[index // n]) for index, choice in enumerate(submission.choices))
+    writer = ResponseWriter(
+        model_name, options, outcome, Speller(llm.tokenizer, options.tokens_as_ids), choices
+    )
     return Answer(submission, writer, outcome)
 
 
@@ -87,17 +103,6 @@ def check_model(name: object, model_name: str) -> None:
         raise UnknownModelError(
             f"the model {quote(name)} does not exist; this server has {model_name!r}", "model"
         )
-
-
-def _split(prompt: object, n: int) -> list[object]:
-    prompts = split_prompts(prompt)
-    if not prompts:
-        raise RequestError("the prompt is empty", "prompt")
-    if (choices := len(prompts) * n) > MAX_CHOICES:
-        raise RequestError(
-            f"the prompts and `n` ask for {choices} choices; the limit is {MAX_CHOICES}", "prompt"
-        )
-    return prompts
 
 
 def _require_admissible(llm: AsyncLLM, choices: int, param: str) -> None:

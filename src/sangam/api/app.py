@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -8,7 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from sangam.api.answering import CHAT, COMPLETIONS, check_model, start_answer
-from sangam.api.fields import parse_switch
+from sangam.api.constraints import apply_constraints
+from sangam.api.fields import FORMATTING, sort_fields
+from sangam.api.openapi import describe_api
+from sangam.api.options import parse_chat_options
 from sangam.api.transport import (
     EventStream,
     JsonResponse,
@@ -19,7 +23,6 @@ from sangam.api.transport import (
 )
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError, SangamError, UnavailableError
-from sangam.text.chat import ChatOptions
 from sangam.text.checks import quote
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's code; nobody is left to read it
@@ -36,6 +39,7 @@ def create_app(llm: AsyncLLM, model_name: str, api_key: str | None = None) -> Fa
     app.add_route("/v1/models/{model:path}", routes.model, ["GET"])
     app.add_route("/tokenize", routes.tokenize, ["POST"])
     app.add_route("/detokenize", routes.detokenize, ["POST"])
+    app.add_route("/openapi.json", routes.openapi, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
     app.add_route("/cluster", routes.cluster, ["GET"])
     for kind in (SangamError, HTTPException, ClientDisconnect, Exception):
@@ -76,10 +80,10 @@ class _Routes:
     async def tokenize(self, request: Request) -> Response:
         body = await self._read(request)
         if "messages" in body and "prompt" not in body:
-            add_prompt = parse_switch(body.get("add_generation_prompt", True), "add_generation_prompt")
-            tokens = await self._llm.encoder.encode_chat(
-                body["messages"], options=ChatOptions(add_generation_prompt=add_prompt)
-            )
+            given = sort_fields({name: body.get(name) for name in FORMATTING}, CHAT)
+            tool_use = await asyncio.to_thread(apply_constraints, given, {})
+            options = parse_chat_options(given, tool_use)
+            tokens = await self._llm.encoder.encode_chat(body["messages"], options=options)
         elif "messages" not in body and isinstance(body.get("prompt"), str):
             [tokens] = await self._llm.encoder.encode([body["prompt"]])
         else:
@@ -89,6 +93,9 @@ class _Routes:
     async def detokenize(self, request: Request) -> Response:
         body = await self._read(request, required="tokens")
         return JsonResponse({"prompt": await self._llm.encoder.decode(body["tokens"])})
+
+    async def openapi(self, request: Request) -> Response:
+        return JsonResponse(describe_api(self._model_name))
 
     async def health(self, request: Request) -> Response:
         if not self._llm.healthy:

@@ -1,113 +1,141 @@
-"""Sorts a request's fields into those that we obey, those that are harmless, and those that we refuse."""
+"""Sorts a request's fields into those that we obey, those that are harmless, and those that we refuse.
 
-from dataclasses import dataclass, fields
-from typing import Any
+These tables, `ALIASES` and the fields of `SamplingParams` are also what /openapi.json is made from.
+"""
 
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from sangam.api.aliases import ALIASES
 from sangam.core.errors import RequestError
 from sangam.params import SamplingParams
 from sangam.text.checks import quote
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
-_SAMPLING = frozenset(item.name for item in fields(SamplingParams))
-_ENVELOPE = frozenset({"model", "stream", "stream_options"})
-# These never change a reply.
-_IGNORED = frozenset(
+
+class Field(NamedTuple):
+    kind: type  # `object` leaves the check to the code that reads it
+    help: str
+    route: str | None = None  # the only one that takes it
+
+
+SAMPLING = frozenset(item.name for item in fields(SamplingParams))
+OBEYED = {
+    "model": Field(str, "The served model's name. May be left out."),
+    "messages": Field(object, "The conversation so far.", CHAT),
+    "prompt": Field(object, "Text, token ids, or a list of either.", COMPLETIONS),
+    "infill": Field(object, "In place of prompt: text and the lengths of gaps to fill.", COMPLETIONS),
+    "stream": Field(bool, "Answer in server-sent events."),
+    "stream_options": Field(dict, "Asks for usage in a stream."),
+    "echo": Field(bool, "Begin the text with the prompt or, in a chat, with the assistant's last message."),
+    "top_logprobs": Field(object, "With logprobs: alternatives to give for each token.", CHAT),
+    "return_tokens_as_token_ids": Field(bool, "Spell tokens in logprobs as token_id:N."),
+    "truncate_prompt_tokens": Field(object, "Keep only this many tokens, at the prompt's end."),
+    "add_generation_prompt": Field(bool, "Ask the template to open the assistant's turn.", CHAT),
+    "continue_final_message": Field(bool, "Go on with the last message, rather than answer it.", CHAT),
+    "chat_template_kwargs": Field(dict, "Variables for the chat template.", CHAT),
+    "tools": Field(object, "Functions that the model may call.", CHAT),
+    "tool_choice": Field(object, "Whether a function must be called, and which.", CHAT),
+    "parallel_tool_calls": Field(bool, "Allow several calls in one reply; true by default.", CHAT),
+    "guided_json": Field(object, "A JSON schema that the reply must fit."),
+    "guided_choice": Field(object, "Texts, of which the reply must be one."),
+    "guided_regex": Field(str, "A regular expression that the whole reply must match."),
+    "structured_outputs": Field(dict, "One of json, json_object, choice, regex and grammar."),
+}
+# These shape a chat's prompt, so /tokenize reads them too.
+FORMATTING = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template_kwargs",
+)
+# These never change a reply. The supported tokenizers add no special token, even when asked to.
+IGNORED = frozenset(
     {
+        "add_special_tokens",
+        "cache_salt",
+        "guided_decoding_backend",
+        "include_reasoning",
         "metadata",
         "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
+        "prompt_cache_options",
         "prompt_cache_retention",
         "request_id",
+        "return_dict_in_generate",
         "safety_identifier",
         "service_tier",
+        "spaces_between_special_tokens",
         "store",
         "user",
     }
 )
-# Unsupported fields, with the values at which they change nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+# Fields that are unsupported, here or on one route, with the values at which they change nothing.
+NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
+    "alg_temp": (0,),
+    "bad_words": ([],),
     "best_of": (1,),
+    "cfg_scale": (0,),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
-    "diffusing": (False,),
-    "echo": (False,),
-    "frequency_penalty": (0,),
+    "early_stopping": (False,),
+    "eps": (1e-3,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "min_p": (0,),
-    "min_tokens": (0,),
+    "logits_eos_inf": (False,),
     "modalities": (["text"],),
-    "presence_penalty": (0,),
-    "priority": (0,),
+    "output_history": (False,),
     "reasoning_effort": ("none",),
-    "refresh_interval": (8,),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
+    "shift_type": ("un",),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
-    "top_k": (0, -1),
     "top_logprobs": (0,),
-    "top_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
 }
-# These only narrow a random draw, so any value in range is harmless when there is none.
-_HARMLESS_IF_GREEDY = {"top_p": (0, 1), "min_p": (0, 1), "top_k": (-1, 2**63 - 1)}
+_KIND_NAMES = {bool: "true or false", str: "text", dict: "an object"}
 
 
-@dataclass(frozen=True)
-class Options:
-    params: SamplingParams  # with the server's defaults filled in
-    stream: bool
-    include_usage: bool
-
-
-def parse_options(body: dict[str, Any], prompt_param: str, defaults: SamplingParams) -> Options:
-    """Read everything in a generation request but its model and its prompt."""
-    params = SamplingParams(**{name: body[name] for name in _SAMPLING & body.keys()}).with_defaults(defaults)
+def sort_fields(body: Mapping[str, Any], route: str) -> dict[str, Any]:
+    """The fields that this route obeys, less nulls. One that it would have to disobey is refused."""
+    obeyed = {}
     for name, value in body.items():
-        if not (name in _SAMPLING or name in _ENVELOPE or name in _IGNORED or name == prompt_param):
-            _require_harmless(name, value, params.greedy)
-    stream_options = body.get("stream_options", {})
-    if not isinstance(stream_options, dict):
-        raise RequestError(
-            f"`stream_options` must be an object, not {quote(stream_options)}", "stream_options"
-        )
-    return Options(
-        params,
-        stream=parse_switch(body.get("stream"), "stream"),
-        include_usage=parse_switch(stream_options.get("include_usage"), "stream_options.include_usage"),
+        if value is None:
+            continue
+        if (field := OBEYED.get(name)) and field.route in (None, route):
+            obeyed[name] = require_kind(value, field.kind, name)
+        elif name in SAMPLING or name in ALIASES:
+            obeyed[name] = value
+        elif not (name in IGNORED or _is_neutral(name, value) or _is_best_of_all(name, value, body)):
+            remedy = f"it belongs to {field.route}" if field else "leave it out"
+            raise RequestError(
+                f"the field {quote(name)} is not supported: {remedy}", name[:80], "unsupported_parameter"
+            )
+    return obeyed
+
+
+def require_kind(value: Any, kind: type, name: str) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise RequestError(f"`{name}` must be {_KIND_NAMES[kind]}, not {quote(value)}", name)
+    return value
+
+
+def _is_neutral(name: str, value: object) -> bool:
+    # In Python, unlike JSON, 0 equals False.
+    return any(
+        value == other and isinstance(value, bool) == isinstance(other, bool)
+        for other in NEUTRAL.get(name, ())
     )
 
 
-def parse_switch(value: object, name: str) -> bool:
-    if value is not None and not isinstance(value, bool):
-        raise RequestError(f"`{name}` must be true or false, not {quote(value)}", name)
-    return bool(value)
-
-
-def _require_harmless(name: str, value: object, greedy: bool) -> None:
-    # 0 equals False in Python, but `logprobs: 0` asks for log-probabilities.
-    neutral = _NEUTRAL.get(name, ())
-    if any(value == other and isinstance(value, bool) == isinstance(other, bool) for other in neutral):
-        return
-    message = f"the field {quote(name)} is not supported"
-    if name in _HARMLESS_IF_GREEDY:
-        low, high = _HARMLESS_IF_GREEDY[name]
-        if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-            raise RequestError(f"`{name}` must be a number from {low} to {high}, not {quote(value)}", name)
-        if greedy:
-            return
-        message += " with a temperature above 0"
-    raise RequestError(f"{message}: leave it out", name[:80], "unsupported_parameter")
+def _is_best_of_all(name: str, value: object, body: Mapping[str, Any]) -> bool:
+    return name == "best_of" and value == body.get("n")

@@ -23,7 +23,7 @@ class Outcome:
         self.finish_reasons: dict[int, str] = {}  # by choice, as the client was told
 
     def add(self, reply: Reply, finish_reason: str | None) -> None:
-        self.completion_tokens += len(reply.token_ids)
+        self.completion_tokens += reply.completion_tokens
         self.replies[reply.index] = reply
         if finish_reason is not None:
             self.finish_reasons[reply.index] = finish_reason

@@ -46,13 +46,13 @@ class CallReader:
         """`start` is what the prompt already holds of the reply. With `after_text`, calls may follow text."""
         self._held = start
         self._after_text = after_text
-        self._calling = self._only_text = False
+        self.calling = self._only_text = False
         self.count = 0
 
     def feed(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         self._held += text
-        content = "" if self._calling else self._take_content(last)
-        if not self._calling:
+        content = "" if self.calling else self._take_content(last)
+        if not self.calling:
             return content, []
         *whole, self._held = self._held.split(CALL_END)
         # At the end, a call counts if its arguments are whole, even without its closing tag.
@@ -65,7 +65,7 @@ class CallReader:
         if not self._after_text and not CALL_TAG.startswith(held[: len(CALL_TAG)]):
             self._only_text = True
         if not self._only_text and (start := held.find(CALL_TAG)) >= 0:
-            self._calling, self._held = True, held[start:]
+            self.calling, self._held = True, held[start:]
             return held[:start].rstrip()
         safe = len(held)
         if not (last or self._only_text):
