@@ -23,7 +23,8 @@ def test_a_stream_joins_to_the_whole_reply(client):
     assert pieces[0].prompt_token_ids == choice.prompt_token_ids
     assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * (len(pieces) - 1)
     assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["stop"]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == []
+    assert last.usage.model_dump(exclude={"timings"}) == whole.usage.model_dump(exclude={"timings"})
     assert whole.usage.completion_tokens == len(choice.token_ids)
     assert whole.usage.total_tokens == len(choice.token_ids) + len(choice.prompt_token_ids)
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
