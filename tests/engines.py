@@ -1,6 +1,7 @@
 """A worker's real scheduler, runner and loop, driven in the test's own process."""
 
 import json
+from collections import defaultdict
 
 import pytest
 import torch
@@ -61,13 +62,16 @@ class Engine:
             self.loaded.capacity, PassPlanner(self.spec.shifted, settings.forced_commits)
         )
         self.states = {}
+        self.scores = defaultdict(dict)  # by request and offset
         overlap = device == "cuda" if overlap is None else overlap
         self.loop = WorkerLoop(self.scheduler, self.loaded.runner, NoTransfers(), self._record, overlap)
         self.loop.commands.put(Keep("all"))
 
     def _record(self, reports):
         for report in reports:
+            assert report.failure is None
             self.states[report.request].commit(report.offsets, report.tokens)
+            self.scores[report.request].update(zip(report.offsets, report.scores or (), strict=False))
 
     def submit(self, state):
         request = len(self.states)

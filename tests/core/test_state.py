@@ -51,3 +51,15 @@ def test_a_copy_is_untouched_by_later_passes():
     copy = state.copy()
     state.commit([0], [5])
     assert copy == state_of()
+
+
+@pytest.mark.parametrize(("far_end_first", "restarts"), [(True, True), (False, False)])
+def test_only_a_reply_emptied_from_its_far_end_begins_again(far_end_first, restarts):
+    state = RequestState.begin([1], Decoding(gen_length=4, max_tokens=4, block_length=4, stop_ids=(9,)))
+    state.commit([3], [9 if far_end_first else 5])
+    state.commit([0], [9])
+    state.restart_if_emptied()
+    assert state.decoding.stop_last == restarts
+    assert (state.finish_reason, state.canvas[0], state.passes) == (
+        (None, MASKED, 0) if restarts else ("stop", 9, 2)
+    )

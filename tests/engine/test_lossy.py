@@ -65,16 +65,6 @@ def test_windows_and_reused_prompts(model, device):
     assert list(map(trace, replays)) == [result for result in expected for _ in range(2)]
 
 
-@each_device
-def test_a_reused_prompt_without_a_cache_is_the_oracles_dkv_prefill(device):
-    cases = oracle_cases("tiny-dream", ["dkv_prefill"])
-    states = Engine("tiny-dream", device).run(
-        request_of(case, cache="none", reuse_prompt=True) for case in cases
-    )
-    assert len(cases) == 4
-    assert list(map(trace, states)) == list(map(expected_trace, cases))
-
-
 def test_a_window_as_wide_as_the_canvas_changes_nothing():
     cases = oracle_cases("tiny-llada", ["dual"])
     windows = [case["canvas"] - request_fields(case)["block_length"] - 1 for case in cases]

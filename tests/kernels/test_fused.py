@@ -198,12 +198,12 @@ def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
         assert actual[-3:].isnan().all()
 
 
-def candidates_for(passes):
+def candidates_for(passes, top_k=0):
     """`passes` are (candidates, fewest, most, by entropy, rule); one unused row follows."""
     counts, first, draw = [], 0, random.Random(0)
     for size, fewest, most, by_entropy, _ in passes:
         key = (draw.randrange(-(2**31), 2**31) for _ in range(2))
-        counts.append(PassCounts(first, size, fewest, most, *key, by_entropy))
+        counts.append(PassCounts(first, size, fewest, most, *key, by_entropy, top_k))
         first += size
     return Candidates(
         torch.randperm(first, device=DEVICE).int(),
@@ -234,6 +234,23 @@ def test_choose(dtype, vocab):
     assert actual[0][2] == 5
     assert mask_id not in actual[0] and actual[0].max() < token_limit
     torch.testing.assert_close(actual[1], expected[1], atol=3e-5, rtol=1e-4)
+
+
+@each_dtype
+@pytest.mark.parametrize("top_k", [0, 1, 40])
+def test_top_k_top_p_and_min_p(dtype, top_k):
+    vocab = 152064 if ON_GPU else 496
+    rules = [PassRule(0.9, 0, 0.7, top_p) for top_p in (0, 0.8, 1)] + [PassRule(0.9, 0, 1, 1, 2.0)]
+    candidates = candidates_for([(8 if ON_GPU else 1, 1, 1, 0, rule) for rule in rules], top_k)
+    logits = 4 * randn(len(candidates.position), vocab, dtype=dtype)
+    logits[1::2] -= 30  # negative floats order the other way round
+    logits[:, vocab - 20] = logits[:, vocab - 5] = 40
+    arguments = logits, candidates, vocab - 20, vocab - 10
+    actual, expected = (logits >= kernels.floors(*arguments)[:, None] for kernels in (fused(), REFERENCE))
+    assert torch.equal(actual, expected)
+    assert int(actual[0].sum()) < 5
+    if ON_GPU or top_k == 40:
+        assert torch.equal(choices(fused(), *arguments)[0], choices(REFERENCE, *arguments)[0])
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])

@@ -49,9 +49,11 @@ class Guide:
         self.tenant.uploaded = False  # the device committed by its own rule
         certain, run = max(1, len(self._forced)), 0
         before = (self.tenant.state.canvas[offset] for offset in planned.candidates)
-        choices = [new if old == MASKED else pinned(old) for old, new in zip(before, choices, strict=True)]
-        for token, confidence in zip(choices, confidences, strict=True):
-            if run >= certain and not _is_confident(planned.commit, run - certain + 2, confidence):
+        tokens = [new if old == MASKED else pinned(old) for old, new in zip(before, choices, strict=True)]
+        for token, choice, confidence in zip(tokens, choices, confidences, strict=True):
+            # In a replay, a run must end where it did before: at a choice that is not the pinned token.
+            count = run - certain + 2
+            if run >= certain and not (token == choice and _is_confident(planned.commit, count, confidence)):
                 break
             if token in stop_ids:
                 run += matcher.is_accepting() and not matcher.is_error()
@@ -61,7 +63,7 @@ class Guide:
             run += 1
         if run == 0:
             planned.failure = f"the grammar could not be followed: {cause_of(matcher)}"
-        return choices[:run] + [MASKED] * (len(choices) - run)
+        return tokens[:run] + [MASKED] * (len(choices) - run)
 
 
 def _is_confident(commit: Commit, count: int, confidence: float) -> bool:
