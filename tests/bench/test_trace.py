@@ -54,7 +54,7 @@ def test_every_saved_form_gives_the_same_rows(read, form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "found no header"),
+        ("\r\n", "the file is empty"),
         (HEADER, "it holds no requests"),
         (b"PK\x03\x04\x14\x00", "save it as CSV"),
         (bytes(range(256)), "found no header"),

@@ -33,6 +33,8 @@ def read_trace(
     """The options are the flags of those names. Reading may stop once it has the first `needed` rows."""
     try:
         text = decode(Path(path).read_bytes())
+        if not text or text.isspace():
+            raise ConfigError("the file is empty")
         if not is_json(text):
             trace = to_trace(read_table(text), time_unit, date_order)
         elif (first := next(records := read_records(text), None)) is None:

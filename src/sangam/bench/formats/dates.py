@@ -13,10 +13,14 @@ _MONTHS = "january february march april may june july august september october n
 _MONTH_OF = {name[:size]: n for n, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, len(name))}
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*")
 _CLOCK = re.compile(
-    r"(?<![\d:])(\d{1,2}):(\d\d)(?::(\d\d))?(?:[.,](\d+))? ?(?:([ap])\.?m\.?)?"
+    r"(?<![\d:])(\d{1,2}):(\d\d)(?::(\d\d))?(?:[.,](\d+))? ?(?:([ap])\.? ?m\.?)?"
     r" ?((?:z|utc|gmt)?(?:([+-])(\d\d?):?(\d\d)?)?)$",
     re.IGNORECASE,
 )
+# Chinese, Japanese and Korean put the half of the day before the clock.
+_HALVES = {"上午": "am", "午前": "am", "오전": "am", "下午": "pm", "午後": "pm", "오후": "pm"}
+_HALF_FIRST = re.compile(rf"({'|'.join(_HALVES)}) ?([\d:.,]+)$")
+_DATE_MARKS = re.compile("[年月日년월일]")
 _LONGEST_CELL = 80
 _DAY_S, _HOUR_S = 86400, 3600
 
@@ -30,8 +34,9 @@ def read_dates(lines: Sequence[int], column: Column, order: str | None) -> tuple
     days: list[str] = []
     seconds, zoned, minutes_only = [], set(), set()
     for line, cell in zip(lines, column.cells, strict=True):
-        clock = _CLOCK.search(cell) if len(cell) <= _LONGEST_CELL else None
-        day = cell[: clock.start()] if clock else cell
+        text = cell if cell.isascii() else _HALF_FIRST.sub(lambda it: f" {it[2]} {_HALVES[it[1]]}", cell)
+        clock = _CLOCK.search(text) if len(text) <= _LONGEST_CELL else None
+        day = text[: clock.start()].strip() if clock else text
         since_midnight = _seconds(clock, dated=bool(day)) if clock else 0.0
         if not cell or since_midnight is None:
             raise _invalid(line, column, cell)
@@ -109,7 +114,7 @@ def _number_days(lines: Sequence[int], column: Column, days: list[str], order: s
 def _readings(text: str) -> dict[str, date]:
     """The date under each order that makes it valid. One that is plain is the same under all."""
     text = _WEEKDAY.sub("", text[:_LONGEST_CELL].lower().strip().removesuffix("t"))
-    parts = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", text))
+    parts = re.findall(r"[^\W\d]+|\d+", _DATE_MARKS.sub(" ", re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", text)))
     if len(parts) != 3 or not all(part.isdecimal() or part in _MONTH_OF for part in parts):
         return {}
     plain = None

@@ -32,6 +32,10 @@ _ALIASES = {
     **dict.fromkeys(("date", "gen_length", "version", "route", "status", "n", "finish_reasons"), ""),
 }
 REQUIRED = ("prompt_tokens", "output_tokens")
+_PUBLISHED_NAMES = {
+    "prompt_tokens": "ContextTokens, num_prefill_tokens or input_length",
+    "output_tokens": "GeneratedTokens, num_decode_tokens or output_length",
+}
 
 
 @dataclass
@@ -65,6 +69,10 @@ def role_of(name: str) -> str | None:
 def missing_roles(names: Sequence[str]) -> list[str]:
     roles = set(map(role_of, names))
     return [role for role in REQUIRED if role not in roles]
+
+
+def wanted_column(role: str) -> str:
+    return f"{role} (or {_PUBLISHED_NAMES[role]})"
 
 
 def place_roles(line: int, names: Sequence[str]) -> dict[str, int]:

@@ -14,6 +14,7 @@ from sangam.bench.formats.names import (
     key,
     missing_roles,
     place_roles,
+    wanted_column,
 )
 from sangam.bench.formats.rows import LineError
 from sangam.core.errors import ConfigError
@@ -94,7 +95,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
             if not missing and (separator != " " or _has_numbers_below(lines, line, len(header))):
                 return line, separator, header
             if len(missing) == 1:
-                nearest = nearest or LineError(line, f"the header lacks {missing[0]}")
+                nearest = nearest or LineError(line, f"the header lacks {wanted_column(missing[0])}")
     raise nearest or ConfigError(
         f"found no header with the columns {' and '.join(REQUIRED)} in the first {_HEADER_WITHIN_LINES} lines"
     )
