@@ -1,20 +1,31 @@
 """`sangam bench` against a real server."""
 
+import csv
 import json
+import os
+import pty
 import subprocess
 
 import pytest
-from servers import SANGAM, Server, environment
+from servers import SANGAM, Server, environment, wait_until
 
 from sangam.bench import BenchSettings, run_bench
+from sangam.bench.outcome import TIMING_PARTS
+from sangam.bench.trace import read_trace
 
 KEY = "bench-test-key"
 HEADER = "arrival_s,prompt_tokens,output_tokens\n"
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server("demo", "--load-format", "dummy", "--tokens-per-pass", 2, "--api-key", KEY) as server:
+def request_log(tmp_path_factory):
+    return tmp_path_factory.mktemp("log") / "requests.jsonl"
+
+
+@pytest.fixture(scope="module")
+def server(request_log):
+    flags = "--load-format", "dummy", "--tokens-per-pass", 2, "--api-key", KEY, "--request-log", request_log
+    with Server("demo", *flags) as server:
         yield server
 
 
@@ -57,6 +68,72 @@ def test_open_replays_a_trace_and_accounts_for_its_work(bench, trace):
     assert {name: report[name] for name in expected} == expected
     assert 0 < report["latency_s"]["p50"] <= report["latency_s"]["p99"] <= report["duration_s"]
     assert "Warming up" in done.stderr
+    split = {part: spent["mean"] for part, spent in report["timings"].items()}
+    assert tuple(split) == TIMING_PARTS
+    assert min(split["prefill_s"], split["decode_s"]) > 0 == split["transfer_s"]
+    assert sum(split.values()) <= report["latency_s"]["mean"]
+
+
+def test_a_sweep_writes_its_three_files(bench, trace, tmp_path):
+    files = {kind: tmp_path / f"out.{kind}" for kind in ("json", "csv", "html")}
+    flags = [word for kind, path in files.items() for word in (f"--output-{kind}", path)]
+    done = bench("--trace", trace("0,20,32\n1,30,32\n"), "--rates", "40,20", "--latency-target", 200, *flags)
+    assert "Highest rate  40 requests/s" in done.stdout
+    assert done.stderr.count("Warming up") == 1
+    sweep = json.loads(files["json"].read_text())
+    assert (sweep["version"], sweep["max_rate"]) == (1, 40)
+    assert [(run["rate"], run["completed"]) for run in sweep["runs"]] == [(20, 2), (40, 2)]
+    rows = list(csv.DictReader(files["csv"].read_text().splitlines()))
+    assert [float(row["arrival_s"]) for row in rows] == [0, 1 / 20, 0, 1 / 40]
+    assert all(0 < float(row["decode_s"]) < float(row["latency_s"]) for row in rows)
+    assert "Latency against load" in files["html"].read_text()
+
+
+def test_the_servers_request_log_replays(server, request_log, tmp_path):
+    def post(**body):
+        headers = {"Authorization": f"Bearer {KEY}"}
+        return server.client.post("/v1/completions", json={"ignore_eos": True} | body, headers=headers)
+
+    assert post(prompt=[5] * 11, max_tokens=9, gen_length=64).status_code == 200
+    assert post(prompt=[5] * 11, max_tokens=-1).status_code == 400
+    last = post(prompt=[[5] * 13, [6] * 13], max_tokens=7, n=2, temperature=1).json()["id"]
+    lines = wait_until(lambda: last in (text := request_log.read_text()) and text.splitlines(), "the log")
+    (path := tmp_path / "tail.jsonl").write_text("\n".join(lines[-3:]))
+
+    logged = read_trace(path)
+    lengths = [(row.prompt_tokens, row.output_tokens, row.gen_length) for row in logged.rows]
+    assert (lengths, logged.skipped) == ([(11, 9, 64)] + [(13, 7, 32)] * 4, 1)
+    report = run_bench(BenchSettings(url=server.url, api_key=KEY, trace=path))
+    assert (report.completed, report.prompt_tokens, report.completion_tokens) == (5, 11 + 52, 9 + 28)
+
+
+def test_chat_is_driven_with_text_in_a_closed_loop(server, trace):
+    rows = trace("0,5,32\n9,6,40\n99,7,8\n")
+    report = run_bench(BenchSettings(url=server.url, api_key=KEY, trace=rows, endpoint="chat", concurrency=2))
+    assert (report.completed, report.completion_tokens) == (3, 80)
+    assert f"counted {report.prompt_tokens} prompt tokens where the rows have 18" in report.notes[0]
+
+
+def test_a_terminal_gets_a_bar(server, trace):
+    screen, terminal = pty.openpty()
+    command = [
+        *SANGAM,
+        "bench",
+        "--url",
+        server.url,
+        "--api-key",
+        KEY,
+        "--trace",
+        trace("0,20,32\n"),
+        "--json",
+    ]
+    with open(screen, "rb", buffering=0) as shown:
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=terminal, env=environment({"TERM": "xterm"})
+        )
+        os.close(terminal)
+        assert json.loads(done.stdout)["completed"] == 1
+        assert b"of 1 sent" in shown.read(4096)
 
 
 def test_saturate_runs_a_workload_from_python(server):
@@ -77,6 +154,7 @@ def test_rows_too_long_for_the_server_fail_alone(bench, trace):
     done = bench("--trace", trace("0,5000,32\n0,1000,8\n0,10,32\n"), "--json")
     report = json.loads(done.stdout)
     assert (done.returncode, report["completed"], report["failed"], report["prompt_tokens"]) == (0, 1, 2, 10)
+    assert report["too_long"] == 2
     unsent, refused = (failure["cause"] for failure in report["failures"])
     assert "--max-model-len" in unsent
     assert refused.startswith("HTTP 400: ")
@@ -92,6 +170,9 @@ def test_a_run_in_which_nothing_completes_is_reported_and_fails(bench):
 def test_a_wrong_key_or_trace_gets_one_line(bench, trace):
     for done, cause in [
         (bench(key="wrong"), "--api-key"),
+        (bench("--model", "other"), "has no 'other'"),
+        (bench("--concurrency", 2, "--rates", "1,2"), "--rates applies to --scenario open"),
+        (bench("--trace", trace(""), "--output-csv", trace("")), "would overwrite the trace"),
         (bench("--trace", trace("0,ten,32\n")), "line 2: prompt_tokens"),
     ]:
         assert (done.returncode, done.stdout) == (1, "")

@@ -21,11 +21,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sangam.bench.outputs import to_csv, to_html
     from sangam.bench.report import Report
-    from sangam.bench.run import run_bench
+    from sangam.bench.run import Bench, run_bench
     from sangam.bench.settings import BenchSettings
     from sangam.bench.sweep import Sweep, find_max_rate, sweep_rates
 
 __all__ = [
+    "Bench",
     "BenchSettings",
     "Report",
     "Sweep",
@@ -38,6 +39,7 @@ __all__ = [
 
 # Imported on first use, so that the simulator and `--help` do not pay for the HTTP client.
 _MODULE_OF = {
+    "Bench": "run",
     "BenchSettings": "settings",
     "Report": "report",
     "Sweep": "sweep",

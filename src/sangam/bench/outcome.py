@@ -25,12 +25,14 @@ class Usage:
     completion_tokens: int
     forward_passes: int | None = None  # other servers give neither this nor the timings
     timings: Timings | None = None
+    assumed: bool = False  # the reply had no counts, and these are the request's
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
     cause: str
     too_long: bool = False  # for the model, so the load is not to blame
+    status: int | None = None  # of HTTP
 
 
 def too_long_for(limit: int) -> Failure:
@@ -48,6 +50,7 @@ class Outcome:
     request: Request
     end_s: float
     result: Usage | Failure
+    late_s: float = 0.0  # how long after its arrival it was sent
 
     @property
     def latency_s(self) -> float:

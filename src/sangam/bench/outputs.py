@@ -43,6 +43,12 @@ class Outputs:
             if (other := flag_of_file.setdefault(os.path.realpath(path), flag)) != flag:
                 raise ConfigError(f"{other} and {flag} name the same file")
 
+    def spare(self, trace: str | Path | None) -> None:
+        """A CSV of requests is itself a trace, so it is easy to name one file for both."""
+        for flag, path, _ in self._wanted():
+            if trace is not None and os.path.realpath(path) == os.path.realpath(trace):
+                raise ConfigError(f"{flag} would overwrite the trace {str(trace)!r}")
+
     def write(self, result: Report | Sweep) -> None:
         for flag, path, render in self._wanted():
             try:

@@ -52,6 +52,7 @@ class Report:
     simulated: bool
     setup: Mapping[str, object]
     scenario: str
+    concurrency: int | None
     workload: str | None
     trace: str | None
     arrivals: str | None
@@ -102,6 +103,7 @@ class Report:
         """What was run, whatever the rate."""
         load = [self.scenario, self.workload or self.trace, self.arrivals and f"{self.arrivals} arrivals"]
         load.append(f"burstiness {self.burstiness:g}" if self.burstiness else None)
+        load.append(f"{self.concurrency} at a time" if self.concurrency else None)
         lines = [
             ("Model", self.model + (" (simulated)" if self.simulated else "")),
             ("Scenario", ", ".join(filter(None, load))),
@@ -110,10 +112,18 @@ class Report:
             lines.append(("Setup", ", ".join(f"{name} {value}" for name, value in self.setup.items())))
         return lines
 
+    def headline(self) -> str:
+        latency = f"; {self.latency_s}" if self.completed else ""
+        verdict = f"; target {'met' if self.target_met else 'missed'}" if self.target else ""
+        return self._counts() + latency + verdict
+
+    def _counts(self) -> str:
+        too_long = f" ({self.too_long:,} too long for the model)" if self.too_long else ""
+        return f"{self.completed:,} completed, {self.failed:,} failed{too_long}, in {self.duration_s:.2f} s"
+
     def figures(self) -> list[tuple[str, str]]:
-        counts = f"{self.completed:,} completed, {self.failed:,} failed, in {self.duration_s:.2f} s"
         offered = f", offered at {self.offered_per_s:.3f}/s" if self.offered_per_s else ""
-        lines = [("Requests", counts + offered)]
+        lines = [("Requests", self._counts() + offered)]
         if not self.completed:
             return lines
         speed = f"{self.requests_per_s:.3f} requests/s, {self.completion_tokens_per_s:,.1f} tokens/s"
@@ -145,6 +155,7 @@ def summarize(
     *,
     model: str,
     scenario: str = "open",
+    concurrency: int | None = None,
     simulated: bool = False,
     setup: Mapping[str, object] | None = None,
     notes: Sequence[str] = (),
@@ -174,6 +185,7 @@ def summarize(
         simulated=simulated,
         setup=setup or {},
         scenario=scenario,
+        concurrency=concurrency,
         workload=settings.workload_name,
         trace=None if settings.trace is None else str(settings.trace),
         arrivals=load.arrivals if paced else None,

@@ -1,4 +1,4 @@
-"""The ways of sending a list of requests: each at its own time, or one after another."""
+"""The ways of sending a list of requests: each at its own time, or a fixed number at once."""
 
 import asyncio
 import time
@@ -14,24 +14,31 @@ Send = Callable[[Request], Awaitable[Usage | Failure]]
 async def send_on_schedule(requests: Sequence[Request], send: Send) -> list[Outcome]:
     """An open loop: no request waits for an earlier reply."""
     start = time.perf_counter()
+    outcomes = {}
 
-    async def timed(request: Request) -> Outcome:
+    async def timed(number: int, request: Request) -> None:
+        late_s = max(time.perf_counter() - start - request.arrival_s, 0.0)
         result = await send(request)
-        return Outcome(request, time.perf_counter() - start, result)
+        outcomes[number] = Outcome(request, time.perf_counter() - start, result, late_s)
 
-    tasks = []
     async with asyncio.TaskGroup() as group:
-        for request in requests:
+        for number, request in enumerate(requests):
             await asyncio.sleep(start + request.arrival_s - time.perf_counter())
-            tasks.append(group.create_task(timed(request)))
-    return [task.result() for task in tasks]
+            group.create_task(timed(number, request))
+    return [outcomes[number] for number in range(len(requests))]
 
 
-async def send_one_by_one(requests: Sequence[Request], send: Send) -> list[Outcome]:
+async def send_in_turns(requests: Sequence[Request], send: Send, concurrency: int) -> list[Outcome]:
+    """A closed loop: each reply lets the next request go, and that moment is its arrival."""
     start = time.perf_counter()
-    outcomes = []
-    for request in requests:
-        arrival_s = time.perf_counter() - start
-        result = await send(request)
-        outcomes.append(Outcome(replace(request, arrival_s=arrival_s), time.perf_counter() - start, result))
-    return outcomes
+    outcomes = {}
+    unsent = enumerate(requests)
+
+    async def user() -> None:
+        for number, request in unsent:
+            arrived = replace(request, arrival_s=time.perf_counter() - start)
+            result = await send(request)
+            outcomes[number] = Outcome(arrived, time.perf_counter() - start, result)
+
+    await asyncio.gather(*(user() for _ in range(min(concurrency, len(requests)))))
+    return [outcomes[number] for number in range(len(requests))]

@@ -13,7 +13,8 @@ from sangam.bench.formats.names import SECONDS_IN
 from sangam.bench.trace import WORKLOAD_CANVAS
 from sangam.core.errors import ConfigError
 
-SCENARIOS = ("saturate", "open", "single")
+SCENARIOS = ("saturate", "open", "closed", "single")
+ENDPOINTS = ("completions", "chat")
 ARRIVALS = ("replay", "poisson", "gamma")
 METRICS = ("mean", "p50", "p99")
 _LOWEST_RATE = 1e-6
@@ -57,8 +58,7 @@ class LoadSettings:
         _check_choice("--time-unit", self.time_unit, SECONDS_IN)
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         _check_choice("--target-metric", self.target_metric, METRICS)
-        if self.latency_target is not None and not 0 < self.latency_target < math.inf:
-            raise ConfigError(f"--latency-target must be above 0 seconds, not {self.latency_target:g}")
+        _check_seconds("--latency-target", self.latency_target)
 
     def _check_burstiness(self) -> None:
         lowest, highest = _BURSTINESS_RANGE
@@ -98,16 +98,39 @@ class SweepSettings:
 class BenchSettings(LoadSettings):
     url: str = "http://127.0.0.1:8000"
     api_key: str | None = field(default=None, repr=False)
-    scenario: str = "open"
+    model: str | None = None  # the first that the server lists
+    endpoint: str | None = None  # completions, if the server has it
+    scenario: str = ""  # closed with a concurrency, else open
+    concurrency: int | None = None
+    timeout: float | None = None  # seconds
     extra_body: Mapping[str, object] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not self.scenario:
+            object.__setattr__(self, "scenario", "open" if self.concurrency is None else "closed")
+        if self.scenario == "single" and self.concurrency is None:
+            object.__setattr__(self, "concurrency", 1)
         _check_choice("--scenario", self.scenario, SCENARIOS)
+        _check_choice("--endpoint", self.endpoint, ENDPOINTS)
+        _check_count("--concurrency", self.concurrency)
+        _check_seconds("--timeout", self.timeout)
         super().__post_init__()
+        if self.scenario == "closed" and self.concurrency is None:
+            raise ConfigError("--scenario closed needs --concurrency")
+        if self.scenario in ("open", "saturate") and self.concurrency is not None:
+            raise ConfigError(f"--concurrency applies to --scenario closed or single, not {self.scenario}")
+        if self.extra_body.get("stream"):
+            raise ConfigError("--extra-body cannot ask for a stream: whole replies are timed")
         if self.trace is not None and self.scenario == "single":
             raise ConfigError("--scenario single sends a fixed request, so it takes no --trace")
-        if self.rate is not None and self.scenario != "open":
-            raise ConfigError(f"--rate applies to --scenario open, not {self.scenario}")
+        for name in ("rate", "arrivals", "burstiness"):
+            if getattr(self, name) is not None:
+                self.require_arrivals(f"--{name}")
+
+    def require_arrivals(self, flag: str) -> None:
+        if self.scenario != "open":
+            reason = ", where replies set the pace (--concurrency)" if self.scenario == "closed" else ""
+            raise ConfigError(f"{flag} applies to --scenario open, not {self.scenario}{reason}")
 
     @property
     def workload_name(self) -> str | None:
@@ -122,6 +145,11 @@ def _check_choice(flag: str, value: str | None, choices: Collection[str]) -> Non
 def _check_rate(flag: str, rate: float | None) -> None:
     if rate is not None and not rate >= _LOWEST_RATE:
         raise ConfigError(f"{flag} must be above 0 ({_LOWEST_RATE:f} at the least), not {rate:g}")
+
+
+def _check_seconds(flag: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise ConfigError(f"{flag} must be above 0 seconds and finite, not {seconds:g}")
 
 
 def _check_count(flag: str, count: int | None) -> None:

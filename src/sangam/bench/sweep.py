@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sangam.bench.outcome import Usage
+from sangam.bench.outcome import Failure
 from sangam.bench.report import FORMAT_VERSION, Report
 from sangam.bench.settings import LoadSettings, SweepSettings
 from sangam.bench.words import labelled, tabulated
@@ -125,6 +125,8 @@ def find_max_rate(measure: Measure, start: float = 1.0, tolerance: float = 0.05)
             raise ConfigError("--find-max-rate needs --latency-target")
         good, bad = (rate, bad) if report.target_met else (good, rate)
         if not good:
+            if not report.completed and _is_idle(report):
+                return _sweep(runs, "No request completed, so the search stopped.")
             if _is_idle(report) or len(runs) > _MOST_DOUBLINGS:
                 return _sweep(runs, "The target is missed even when requests hardly meet: no rate meets it.")
             rate /= 2
@@ -139,14 +141,18 @@ def find_max_rate(measure: Measure, start: float = 1.0, tolerance: float = 0.05)
 
 def _sweep(runs: Mapping[float, Report], note: str | None = None) -> Sweep:
     sweep = Sweep(dict(sorted(runs.items())))
-    if note is None and sweep.max_rate is not None:
+    notes = [note] if note else []
+    if sweep.max_rate is not None:
         best = runs[sweep.max_rate]
-        if best.target and _arrivals_s(best) < _STEADY_TARGETS * best.target.seconds:
-            note = (
+        if best.too_long:
+            served = sweep.max_rate * best.completed / best.requests
+            notes.append(f"Without the rows that are too long, {sweep.max_rate:g}/s is {served:.3g}/s.")
+        if not note and best.target and _arrivals_s(best) < _STEADY_TARGETS * best.target.seconds:
+            notes.append(
                 f"At {sweep.max_rate:g}/s the requests arrive within {_arrivals_s(best):.1f} s, too short "
                 "for a queue to build. A longer run may miss the target at that rate: raise --requests."
             )
-    return Sweep(sweep.runs, [note] if note else [])
+    return Sweep(sweep.runs, notes)
 
 
 def _arrivals_s(report: Report) -> float:
@@ -157,7 +163,7 @@ def _is_idle(report: Report) -> bool:
     """Whether few requests arrived during an earlier one. No rate parts those that arrive together."""
     busy_until, last_arrival_s, overlaps, arrivals = 0.0, -1.0, 0, 0
     for outcome in report.outcomes:
-        if isinstance(outcome.result, Usage):
+        if not (isinstance(outcome.result, Failure) and outcome.result.too_long):
             if outcome.request.arrival_s > last_arrival_s:
                 last_arrival_s = outcome.request.arrival_s
                 arrivals += 1

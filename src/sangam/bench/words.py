@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 
+_LONGEST_EXCERPT = 300
+
 
 def printable(text: str) -> str:
     """One line that cannot steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def excerpt(text: str) -> str:
+    """A server's words, which may be of any length."""
+    return printable(text[:_LONGEST_EXCERPT])
 
 
 def part_name(part: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -18,13 +17,18 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
 
 
 @click.command()
-@click.option("--url", metavar="URL", help="The server. By default http://127.0.0.1:8000.")
+@click.option("--url", metavar="URL", help="Any OpenAI-compatible server. By default 127.0.0.1:8000.")
 @click.option("--api-key", metavar="KEY", envvar="SANGAM_API_KEY", help="Its key; or set SANGAM_API_KEY.")
+@click.option("--model", metavar="NAME", help="Its name there. By default the first that the server lists.")
+@click.option("--endpoint", metavar="completions|chat", help="By default completions, if the server has it.")
 @click.option(
     "--scenario",
-    metavar="saturate|open|single",
-    help="Send all rows at once; each at its arrival time (the default); or a fixed request, one by one.",
+    metavar="open|closed|saturate|single",
+    help="Send each row at its arrival time (the default); --concurrency rows at a time; all at once; "
+    "or a fixed request, one by one.",
 )
+@click.option("--concurrency", type=int, help="A closed loop: keep this many requests in flight.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Fail a slower request. By default never.")
 @load_options
 @sweep_options
 @click.option("--extra-body", metavar="JSON", callback=_json_object, help="More fields for every request.")
@@ -32,9 +36,12 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
 def bench(as_json: bool, **flags: Any) -> None:
     """Measure a running server's throughput and latency."""
     from sangam.bench.outputs import Outputs
-    from sangam.bench.run import run_bench
+    from sangam.bench.run import Bench
     from sangam.bench.settings import BenchSettings, SweepSettings
     from sangam.bench.sweep import explore
 
     settings, sweep, outputs = take(flags, BenchSettings), take(flags, SweepSettings), take(flags, Outputs)
-    finish(explore(lambda rate: run_bench(replace(settings, rate=rate)), settings, sweep), outputs, as_json)
+    outputs.spare(settings.trace)
+    if sweep.rates or sweep.find_max_rate:
+        settings.require_arrivals("--rates" if sweep.rates else "--find-max-rate")
+    finish(explore(Bench(settings).measure, settings, sweep), outputs, as_json)

@@ -59,5 +59,6 @@ def simulate(as_json: bool, **flags: Any) -> None:
     from sangam.sim.simulation import simulate
 
     settings, sweep, outputs = take(flags, LoadSettings), take(flags, SweepSettings), take(flags, Outputs)
+    outputs.spare(settings.trace)
     setup, load = take_setup(flags), Load(settings)
     finish(explore(lambda rate: simulate(setup, load, rate), settings, sweep), outputs, as_json)
