@@ -13,6 +13,7 @@ from sangam.api.constraints import apply_constraints
 from sangam.api.fields import FORMATTING, sort_fields
 from sangam.api.openapi import describe_api
 from sangam.api.options import parse_chat_options
+from sangam.api.playground import playground
 from sangam.api.transport import (
     EventStream,
     JsonResponse,
@@ -40,6 +41,7 @@ def create_app(llm: AsyncLLM, model_name: str, api_key: str | None = None) -> Fa
     app.add_route("/tokenize", routes.tokenize, ["POST"])
     app.add_route("/detokenize", routes.detokenize, ["POST"])
     app.add_route("/openapi.json", routes.openapi, ["GET"])
+    app.add_route("/", playground, ["GET"])
     app.add_route("/health", routes.health, ["GET"])
     app.add_route("/cluster", routes.cluster, ["GET"])
     for kind in (SangamError, HTTPException, ClientDisconnect, Exception):

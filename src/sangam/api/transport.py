@@ -106,14 +106,14 @@ class EventStream(Response):
 
 
 class RequireApiKey:
-    """Guards every path but /health, which load balancers call without a key."""
+    """Guards every path but /health, for load balancers, and the playground, which asks for the key."""
 
     def __init__(self, app: ASGIApp, api_key: str) -> None:
         self._app = app
         self._digest = hashlib.sha256(os.fsencode(api_key)).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._has_key(scope):
+        if scope["type"] == "lifespan" or scope["path"] in ("/health", "/") or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             error = AuthenticationError("the API key is missing or wrong: send 'Authorization: Bearer KEY'")

@@ -1,0 +1,14 @@
+// playground.py joins these scripts into one module, so they share their top-level names.
+
+const byId = (id) => document.getElementById(id);
+
+// Strings among the children become text nodes. Nothing on this page is ever parsed as HTML.
+function element(tag, properties = {}, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+const UTF8 = new TextEncoder();
+const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+const counted = (count, one, many = `${one}s`) => `${count} ${count === 1 ? one : many}`;
