@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+NO_MASK = -1  # the `mask_id` of an ordinary causal model, which never runs a masked row
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
@@ -22,6 +24,9 @@ class ModelSpec:
     mask_id: int
     eos_ids: tuple[int, ...]  # those that config.json declares; the tokenizer knows more
     max_positions: int
+    # Block-causal attention: a position sees its own block, counted from position 0, and all earlier ones.
+    causal_block: int | None = None  # None is full attention
+    sub_block: int | None = None  # a block's parts of this size are finished from left to right
 
     @property
     def query_size(self) -> int:

@@ -63,7 +63,7 @@ class Transformer:
         spec, kernels, count = self.spec, self.kernels, len(rows.position)
         hidden = self._view("hidden", count, spec.hidden_size)
         qkv = self._view("qkv", count, spec.qkv_size)
-        kernels.embed(tokens, rows.token_index, self._weights.embedding, spec.mask_id, hidden)
+        kernels.embed(tokens, rows.token_index, self._weights.embedding, max(spec.mask_id, 0), hidden)
         for index, layer in enumerate(self._weights.layers):
             kernels.project(self._normed(hidden, layer.attention_norm), layer.qkv, layer.qkv_bias, qkv)
             kernels.rope_and_store(qkv, rows.position, rows.kv_row, self._cos_sin, kv, index)
