@@ -18,6 +18,7 @@ ON_THEIR_OWN = {
     "load_memory": ["--device", "cuda"],
     "host_time": [],
     "router": [],
+    "traces": [],
 }
 PARTS = (*THROUGH_A_SERVER, *ON_THEIR_OWN)
 

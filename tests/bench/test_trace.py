@@ -10,17 +10,6 @@ SEMICOLON_HEADER = HEADER.replace(",", ";")
 PLAIN = HEADER + "0.25,2121,252\n1.5,800,88\n"
 ROWS = [Row(0.25, 2121, 252), Row(1.5, 800, 88)]
 
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_read(content):
-        path = tmp_path / "trace.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_trace(path).rows
-
-    return write_and_read
-
-
 SAVED_FORMS = {
     "plain": PLAIN,
     "utf-8 with a mark": PLAIN.encode("utf-8-sig"),
@@ -42,13 +31,20 @@ SAVED_FORMS = {
     "title and blank rows": 'Monday, the 3" rack\n\n' + PLAIN.replace("\n", "\n,,\n\n") + "# the end\n",
     "other columns": ',output_tokens,note,prompt_tokens,arrival_s\n0,252,"a\nb",2121,0.25\n1,88,,800,1.5\n',
     "joined files": HEADER + "0.25,2121,252\n" + HEADER + "1.5,800,88\n",
+    "units in a row": HEADER.replace("arrival_s", "time") + "ms,tokens,tokens\n250,2121,252\n1500,800,88\n",
+    "units in the header": HEADER.replace("arrival_s", "Time [ms]") + "250,2121,252\n1500,800,88\n",
+    "a row of totals": PLAIN + "Total,2921,340\n",
+    "markdown": "| "
+    + PLAIN.replace(",", " | ").replace("\n", " |\n|---|---|---|\n| ", 1).replace("2\n", "2 |\n| "),
+    "each line in one cell": "".join(f'"{line}"\n' for line in PLAIN.splitlines()),
+    "a title that lists the columns": "Columns: arrival_s, prompt_tokens, output_tokens\n\n" + PLAIN,
     "out of order": HEADER + "1.5,800,88\n0.25,2121,252\n",
 }
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_every_saved_form_gives_the_same_rows(read, form):
-    assert read(SAVED_FORMS[form]) == ROWS
+    assert read(SAVED_FORMS[form]).rows == ROWS
 
 
 @pytest.mark.parametrize(

@@ -84,10 +84,15 @@ def _run_charts(report: Report) -> list[Chart]:
 
 
 def _in_flight(outcomes: Sequence[Outcome], duration_s: float) -> Series:
+    """The most in each slice of time, since samples alone would miss a short burst."""
+    arrivals = np.sort([each.request.arrival_s for each in outcomes])
+    ends = np.sort([each.end_s for each in outcomes])
     times = np.linspace(0, duration_s, _CURVE_POINTS + 1)
-    arrived = np.searchsorted(np.sort([each.request.arrival_s for each in outcomes]), times, side="right")
-    ended = np.searchsorted(np.sort([each.end_s for each in outcomes]), times, side="right")
-    return Series("in flight", list(zip(times.tolist(), (arrived - ended).tolist(), strict=True)))
+    peaks = np.zeros(len(times), dtype=np.int64)
+    for moments in (times, arrivals):
+        counts = np.searchsorted(arrivals, moments, "right") - np.searchsorted(ends, moments, "right")
+        np.maximum.at(peaks, np.searchsorted(times, moments), counts)
+    return Series("in flight", list(zip(times.tolist(), peaks.tolist(), strict=True)))
 
 
 def _sweep_charts(sweep: Sweep) -> list[Chart]:

@@ -82,8 +82,11 @@ def _take_units_row(sheet: Sheet) -> None:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names both lengths: its number, its separator and its cells."""
-    nearest = None
+    """The line that names both lengths: its number, its separator and its cells.
+
+    A title may list the columns too, so the last such line before the rows is the one.
+    """
+    found = nearest = None
     for line, text in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
         for separator in _SEPARATORS:
             try:
@@ -93,9 +96,15 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
             missing = missing_roles(header)
             # A title such as "Chart of prompt_tokens and output_tokens" is no header split by spaces.
             if not missing and (separator != " " or _has_numbers_below(lines, line, len(header))):
-                return line, separator, header
+                found = line, separator, header
+                break
             if len(missing) == 1:
                 nearest = nearest or LineError(line, f"the header lacks {wanted_column(missing[0])}")
+        else:
+            if found and any(map(str.isdigit, text)):
+                break
+    if found:
+        return found
     raise nearest or ConfigError(
         f"found no header with the columns {' and '.join(REQUIRED)} in the first {_HEADER_WITHIN_LINES} lines"
     )
