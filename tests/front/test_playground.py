@@ -123,7 +123,9 @@ def test_a_chat_follows_the_knobs_and_colours_each_token_by_its_probability(page
     assert shown == levels
     assert len({level for _, level in levels}) > 1
 
+    expect(reply.locator(".pass")).to_have_text(f"pass {usage['forward_passes']}")
     reply.get_by_role("slider").fill("0")
+    assert reply.locator(".bars .ahead").count() == reply.locator(".bars i").count() - 1 > 0
     assert reply.locator(".mask").count() > 0
     assert "mask" not in text_of(reply)
 
@@ -146,6 +148,7 @@ def test_the_load_is_live_and_stop_cancels_the_request(page, server):
     start(page, STORY)
     expect(page.locator(".reply .mask").first).to_be_visible()
     expect(page.locator("#queue")).to_have_text("1 running, 0 waiting")
+    expect(page.locator("#workers .activity")).to_contain_text("steps/s")
     assert page.locator("#workers progress").evaluate("bar => bar.value") > 0
     page.keyboard.press("Escape")
     expect(finished_reply(page).locator(".summary")).to_have_text("Stopped")
@@ -179,7 +182,8 @@ def test_a_refusal_marks_its_knob_and_gives_the_message_back(page):
 
 def test_gaps_are_filled_and_only_they_are_coloured(page, server):
     page.get_by_text("Fill the gaps").click()
-    parts = start(page, "Mia the[[1]] lived in the[[ 2 ]].")["infill"]
+    page.get_by_label("Slow motion").check()
+    parts = start(page, "Mia the [[1]] lived in the[[ 2 ]].")["infill"]
     assert parts == ["Mia the", 1, " lived in the", 2, "."]
     [choice] = server.client.post("/v1/completions", json={"infill": parts}).json()["choices"]
     reply = finished_reply(page)

@@ -15,6 +15,6 @@ const MODES = {
   infill: {
     hint: "Write [[4]] for a gap of four tokens. The model reads both sides of every gap.",
     placeholder: "Text with gaps, such as: Dear [[4]], thanks for [[16]].",
-    examples: ["Mia the [[1]] lived in the [[4]]."],
+    examples: ["Once there was a [[2]] named Mia. Mia saw a [[2]] in the [[1]]."],
   },
 };

@@ -1,7 +1,7 @@
 // The conversation, and what ties the page together.
 
 const POLL_MS = { busy: 250, idle: 1000 };
-const GAP = /\[\[\s*(\d+)\s*\]\]/;
+const GAP = / ?\[\[\s*(\d+)\s*\]\]/; // a word's token starts with its space, so the gap takes that
 
 const promptBox = byId("prompt");
 let mode = "chat";
@@ -47,7 +47,8 @@ function setRunning(controller) {
 }
 
 function requestFor(text) {
-  const fields = { ...knobFields(), stream: true, diffusing: true, stream_options: { include_usage: true } };
+  const usage = { include_usage: true, continuous_usage_stats: true };
+  const fields = { ...knobFields(), stream: true, diffusing: true, stream_options: usage };
   if (mode === "chat") {
     const sent = [...messages, { role: "user", content: text }];
     if (byId("system").value.trim()) sent.unshift({ role: "system", content: byId("system").value });

@@ -2,6 +2,7 @@
 
 const SLOW_FRAME_MS = 70;
 const MOST_FRAMES_BEHIND = 40; // beyond this, slow motion skips frames
+const MOST_BARS = 48;
 const LEVEL_BOUNDS = [0.5, 0.7, 0.9]; // as in the legend
 
 function runNode(run) {
@@ -13,23 +14,46 @@ function runNode(run) {
   return element("span", { className: `token level-${level}`, title }, run.text);
 }
 
+// A long reply's frames share bars, and a frame holds several passes if the page read it late.
+function tokensPerPass(frames, givenTokens) {
+  const unmasked = ({ finalCount, draft }) => finalCount + draft.filter(Boolean).length;
+  const bars = Math.min(frames.length, MOST_BARS);
+  let before = { finalCount: givenTokens, draft: [], passes: 0 };
+  return Array.from({ length: bars }, (_, bar) => {
+    const frame = frames[Math.ceil(((bar + 1) * frames.length) / bars) - 1];
+    const rate = (unmasked(frame) - unmasked(before)) / (frame.passes - before.passes || 1);
+    before = frame;
+    return Math.max(0, rate); // a stop token hides what follows it
+  });
+}
+
 class Reply {
   text = ""; // what is final of the frame that it ended on
   #lead;
   #tokens = [];
-  #frames = []; // {finalCount, draft, text, finished}
+  #frames = []; // {finalCount, draft, text, finished, passes}
   #shown = -1;
+  #drawn = 0; // frames that the bars cover
   #receiving = true;
   #player = null; // stands for the playback in progress
   #body = element("div", { className: "text", dir: "auto" });
   #summary = element("span", { className: "summary" }, "Waiting for the first pass…");
   #replay = element("button", { hidden: true }, "Replay");
   #slider = element("input", { type: "range", min: 0, hidden: true, ariaLabel: "Pass to show" });
+  #bars = element("span", { className: "bars" });
+  #pass = element("span", { className: "pass" });
   node = element(
     "article",
     { className: "reply", ariaBusy: true },
     this.#body,
-    element("footer", {}, this.#summary, this.#replay, this.#slider),
+    element(
+      "footer",
+      {},
+      this.#summary,
+      this.#pass,
+      element("span", { className: "timeline", title: "Tokens unmasked by each pass" }, this.#bars, this.#slider),
+      this.#replay,
+    ),
   );
 
   // `lead` is an infill's text before its first gap, which comes with no tokens.
@@ -71,8 +95,8 @@ class Reply {
         reason = choice.finish_reason;
         this.#tokens.push(...finalTokens(choice));
         const text = choice.text ?? choice.delta.content ?? "";
-        const finalCount = this.#tokens.length;
-        this.#frames.push({ finalCount, draft: choice.draft ?? [], text, finished: Boolean(reason) });
+        const [finalCount, passes] = [this.#tokens.length, usage.forward_passes];
+        this.#frames.push({ finalCount, draft: choice.draft ?? [], text, finished: Boolean(reason), passes });
       }
     }
     const { completion_tokens: tokens, forward_passes: passes } = usage;
@@ -80,7 +104,7 @@ class Reply {
       `${counted(tokens, "token")} in ${counted(passes, "pass", "passes")}`,
       `${(tokens / (passes || 1)).toFixed(1)} tokens a pass`,
       `${((performance.now() - began) / 1000).toFixed(2)} s`,
-      ...(reason === "length" ? ["cut off at the end of the canvas"] : []),
+      ...(reason === "length" ? ["cut off by the canvas"] : []),
     ].join(" · ");
   }
 
@@ -100,7 +124,11 @@ class Reply {
     // The server normalizes the given text, and gives its tokens a probability of 1.
     const lead = { text: this.#lead?.normalize() ?? "", logprob: 0 };
     const shown = (finished ? finishedRuns : draftRuns)([lead, ...runs], text);
-    return shown.map((run) => run && { ...run, given: this.#lead !== undefined && run.logprob === 0 });
+    return shown.map((run) => run && { ...run, given: this.#isGiven(run) });
+  }
+
+  #isGiven(token) {
+    return this.#lead !== undefined && token?.logprob === 0;
   }
 
   #show(place) {
@@ -109,9 +137,25 @@ class Reply {
     const frame = this.#frames[place];
     this.#slider.value = this.#shown = place;
     this.#body.replaceChildren(...this.#runs(frame).map(runNode));
-    if (this.node.ariaBusy !== "true") return;
-    this.#summary.textContent = `${counted(frame.draft.filter((token) => !token).length, "mask")} left`;
-    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+    this.#pass.textContent = `pass ${frame.passes}`;
+    if (this.node.ariaBusy === "true") {
+      this.#summary.textContent = `Unmasking · ${counted(frame.draft.filter((token) => !token).length, "mask")}`;
+      this.#drawBars(place + 1);
+    }
+    const { children: bars } = this.#bars;
+    [...bars].forEach((bar, n) => bar.classList.toggle("ahead", n / bars.length > place / this.#drawn));
+    if (atEnd && this.node.ariaBusy === "true") scroller.scrollTop = scroller.scrollHeight;
+  }
+
+  #drawBars(count) {
+    const { finalCount, draft } = this.#frames[0];
+    const given = [...this.#tokens.slice(0, finalCount), ...draft].filter((token) => this.#isGiven(token));
+    this.#drawn = count;
+    const rates = tokensPerPass(this.#frames.slice(0, count), given.length);
+    const most = Math.max(1, ...rates);
+    const bars = rates.map(() => element("i"));
+    bars.forEach((bar, n) => (bar.style.height = `${(100 * rates[n]) / most}%`));
+    this.#bars.replaceChildren(...bars);
   }
 
   #settle(summary) {
