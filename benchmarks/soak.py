@@ -121,7 +121,7 @@ def main():
     if arguments.requests < 100:
         parser.error("--requests must be at least 100")
 
-    with Server("demo", *SERVER, *POOL) as server:
+    with Server(*SERVER, *POOL) as server:
         soak, began = Soak(server, arguments.requests, arguments.kills, arguments.seed), time.monotonic()
         try:
             asyncio.run(asyncio.wait_for(soak.run(), arguments.time_limit))

@@ -4,10 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sangam.models.checkpoint import DEMO_FOLDER
-
 ORACLE = Path(__file__).parent / "data" / "oracle"
-FOLDERS = {"tiny-llada": DEMO_FOLDER, "tiny-dream": ORACLE / "tiny-dream"}
+FOLDERS = {"tiny-llada": ORACLE / "tiny-llada", "tiny-dream": ORACLE / "tiny-dream"}
 
 STORY = [{"role": "user", "content": "Tell a story about Mia the cat."}]
 # Thousands of full passes over a long canvas: it runs until it is cancelled.

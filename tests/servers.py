@@ -17,6 +17,11 @@ import psutil
 T = TypeVar("T")
 
 SANGAM = [sys.executable, "-m", "sangam"]
+# Stands in for the bundled model, so that training that one again changes no test.
+TINY_LLADA = [
+    str(Path(__file__).parent / "data" / "oracle" / "tiny-llada"),
+    *("--served-model-name", "demo", "--max-default-gen-length", "256"),
+]
 PATIENCE_S = 120  # only ends a test that would hang; it says nothing about speed
 
 
@@ -52,12 +57,14 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
 
 
 class Server:
-    """`with Server("demo", "--page-size", 16) as server:` gives one that is ready, and stops it afterwards.
+    """`with Server("--page-size", 16) as server:` gives one that is ready, and stops it afterwards.
 
-    It runs on the CPU unless the arguments name a device.
+    It serves `TINY_LLADA` unless the first argument is a model, on the CPU unless they name a device.
     """
 
     def __init__(self, *arguments: object, env: Mapping[str, str] | None = None, wait: bool = True) -> None:
+        if not arguments or str(arguments[0]).startswith("--"):
+            arguments = (*TINY_LLADA, *arguments)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)

@@ -33,9 +33,9 @@ def assert_one_line(result, cause):
 def test_generate_prints_only_the_reply():
     case = next(case for case in sample_cases("tiny-llada") if len(case["messages"]) == 1)
     flags = [part for name, value in request_fields(case).items() for part in (flag_of(name), value)]
-    result = run("generate", case["messages"][0]["content"], "--device", "cpu", *flags)
+    flags += ["--model", FOLDERS["tiny-llada"], "--device", "cpu"]
+    result = run("generate", case["messages"][0]["content"], *flags)
     assert (result.returncode, result.stdout) == (0, case["text"] + "\n")
-    assert "toy" in result.stderr
 
 
 def test_version_is_that_of_the_distribution():

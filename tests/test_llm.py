@@ -84,7 +84,7 @@ def test_async_llm_streams_and_cancels():
             await asyncio.sleep(0.01)
 
     async def main():
-        llm = AsyncLLM(device="cpu", max_tokens=64)
+        llm = AsyncLLM(FOLDERS["tiny-llada"], device="cpu", max_tokens=64)
         with pytest.raises(UnavailableError, match="not been started"):
             await llm.generate("Hello")
         async with llm:

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing
 
 import pytest
-from oracle_requests import ENDLESS, STORY, request_fields, sample_cases
+from oracle_requests import ENDLESS, FOLDERS, STORY, request_fields, sample_cases
 
 from sangam import AsyncLLM, RequestError, SamplingParams
 
@@ -19,7 +19,7 @@ def runner():
 
 @pytest.fixture(scope="module")
 def llm(runner):
-    llm = AsyncLLM(device="cpu", max_tokens=64)
+    llm = AsyncLLM(FOLDERS["tiny-llada"], device="cpu", max_tokens=64)
     runner.run(llm.start())
     yield llm
     runner.run(llm.close())

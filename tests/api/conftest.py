@@ -5,7 +5,7 @@ from servers import Server
 
 @pytest.fixture(scope="session")
 def demo():
-    with Server("demo") as server:
+    with Server() as server:
         yield server
     assert "Traceback" not in server.log
 

@@ -47,10 +47,6 @@ def test_a_client_may_leave_in_the_middle_of_its_body(demo):
     assert "Traceback" not in demo.log
 
 
-def test_the_demo_says_that_it_is_a_toy(demo):
-    assert "toy" in demo.log
-
-
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     """Dummy weights from a config alone, a key, one seat, a timeout and defaults of its own."""

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
+from oracle_requests import FOLDERS
 from servers import PATIENCE_S, SANGAM, environment, wait_until
 
 from sangam import AsyncLLM
@@ -48,7 +49,7 @@ class Shared(AsyncLLM):
 
 @pytest.fixture(scope="module")
 def shared():
-    llm = Shared("demo", device="cpu", max_num_seqs=2, max_pending=2)
+    llm = Shared(FOLDERS["tiny-llada"], device="cpu", max_num_seqs=2, max_pending=2)
     with asyncio.Runner() as runner:
         runner.run(llm.start())
         yield runner, llm

@@ -25,7 +25,7 @@ def request_log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(request_log):
     flags = "--load-format", "dummy", "--tokens-per-pass", 2, "--api-key", KEY, "--request-log", request_log
-    with Server("demo", *flags) as server:
+    with Server(*flags) as server:
         yield server
 
 

@@ -29,7 +29,7 @@ CASES = cached_cases()
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def disaggregated(request):
-    with Server("demo", "--layout", "1P1D", "--device", request.param, *FLAGS) as server:
+    with Server("--layout", "1P1D", "--device", request.param, *FLAGS) as server:
         yield server
 
 
@@ -52,7 +52,7 @@ def test_a_sampled_stream_has_no_gap_and_no_repeat():
         "seed": 5,
     }
     body = {name: value for name, value in body.items() if name not in ("threshold", "factor")}
-    with Server("demo", *FLAGS) as server:
+    with Server(*FLAGS) as server:
         undisturbed, [worker], pieces = stream_trace(server, body), workers(server), iter(range(10**6))
 
         def kill_at_the_third_piece():
@@ -65,7 +65,7 @@ def test_a_sampled_stream_has_no_gap_and_no_repeat():
 
 def test_seeded_chaos():
     choose = random.Random(3)
-    with Server("demo", "--layout", "1P1D1C", "--overflow-threshold", 300, *FLAGS) as server:
+    with Server("--layout", "1P1D1C", "--overflow-threshold", 300, *FLAGS) as server:
         for _ in range(3):
             with oracle_load(server, choose.sample(CASES, 16)):
                 for number in choose.choices(
@@ -115,7 +115,7 @@ def sabotaged(tmp_path_factory):
             return call
         Lane.read_layer, Lane.write_layer = trapped(Lane.read_layer), trapped(Lane.write_layer)
     """
-    with Server("demo", "--layout", "1P1D", *FLAGS, env=in_every_worker(traps, code)) as server:
+    with Server("--layout", "1P1D", *FLAGS, env=in_every_worker(traps, code)) as server:
         server.traps = traps
         yield server
 
@@ -139,7 +139,7 @@ def test_a_lost_role_is_covered_while_its_restarts_back_off(tmp_path, role):
 
     broken = tmp_path / "broken"
     env = in_every_worker(tmp_path, f"os.path.exists({str(broken)!r}) and os._exit(3)")
-    with Server("demo", "--layout", "1P1D", *FLAGS, env=env) as server:
+    with Server("--layout", "1P1D", *FLAGS, env=env) as server:
         broken.touch()
         with oracle_load(server, CASES[:4]):
             signal_worker(server, busy_worker(server, role), signal.SIGKILL)
@@ -152,7 +152,7 @@ def test_a_lost_role_is_covered_while_its_restarts_back_off(tmp_path, role):
 
 
 def test_a_request_that_keeps_killing_workers_fails_alone(tmp_path):
-    with Server("demo", *FLAGS, env=with_a_fault(tmp_path, "os._exit(9)")) as server:
+    with Server(*FLAGS, env=with_a_fault(tmp_path, "os._exit(9)")) as server:
         with oracle_load(server, CASES[:5]):
             busy_worker(server)
             response = server.client.post("/v1/completions", json={"prompt": [13, 13], "max_tokens": 32})
@@ -163,7 +163,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone(tmp_path):
 def test_a_worker_that_hangs_in_a_step_is_replaced(tmp_path):
     flag = tmp_path / "hung-once"
     hang_once = f"os.path.exists({str(flag)!r}) or (open({str(flag)!r}, 'w'), time.sleep(1000))"
-    with Server("demo", *FLAGS, "--step-timeout", 3, env=with_a_fault(tmp_path, hang_once)) as server:
+    with Server(*FLAGS, "--step-timeout", 3, env=with_a_fault(tmp_path, hang_once)) as server:
         response = server.client.post("/v1/completions", json={"prompt": [13, 13], "max_tokens": 32})
         assert response.status_code == 200
         assert "was stuck in one step" in server.log
@@ -187,7 +187,7 @@ def test_without_any_worker_requests_get_503(tmp_path):
 
 
 def test_workers_do_not_outlive_a_killed_server():
-    with Server("demo", "--layout", "2C", *FLAGS) as server:
+    with Server("--layout", "2C", *FLAGS) as server:
         running = workers(server)
         signal_worker(server, running[0], signal.SIGSTOP)
         server.process.kill()
@@ -196,7 +196,7 @@ def test_workers_do_not_outlive_a_killed_server():
 
 def test_sigterm_finishes_requests_that_are_between_workers():
     started = threading.Semaphore(0)
-    with Server("demo", "--layout", "1P1D", *FLAGS) as server, ThreadPoolExecutor(4) as threads:
+    with Server("--layout", "1P1D", *FLAGS) as server, ThreadPoolExecutor(4) as threads:
         running, case = workers(server), max(CASES, key=lambda case: case["passes"])
         reply = threads.submit(stream_trace, server, body_of(case), started.release)
         started.acquire()
@@ -208,7 +208,7 @@ def test_sigterm_finishes_requests_that_are_between_workers():
 
 def test_sigterm_to_the_server_and_its_workers_at_once_finishes_requests():
     # Without a worker the requests would fail at once, so they cannot be finished by a replacement.
-    with Server("demo", "--layout", "1P1D", *FLAGS, "--no-worker-timeout", 0) as server:
+    with Server("--layout", "1P1D", *FLAGS, "--no-worker-timeout", 0) as server:
         running, started = workers(server), threading.Barrier(9)
         with ThreadPoolExecutor(8) as threads:
             body = {"prompt": [1], "gen_length": 256, "steps": 128, "ignore_eos": True, "stream": True}

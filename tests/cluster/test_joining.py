@@ -22,7 +22,7 @@ from sangam.cluster.wire import Channel
 def server():
     port = free_port()
     flags = ("--layout", "1P", "--cluster-port", port, "--kv-cache-tokens", 2048)
-    with Server("demo", *flags, env={"SANGAM_CLUSTER_TOKEN": TOKEN}) as server:
+    with Server(*flags, env={"SANGAM_CLUSTER_TOKEN": TOKEN}) as server:
         server.cluster_port, server.address = port, f"127.0.0.1:{port}"
         yield server
 

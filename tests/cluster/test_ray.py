@@ -113,7 +113,7 @@ def server_on(head, layout, address):
     env = head.env | {"RAY_ADDRESS": address}
     with (
         head.host.entered(),
-        Server("demo", "--launcher", "ray", "--layout", layout, *FLAGS, env=env) as server,
+        Server("--launcher", "ray", "--layout", layout, *FLAGS, env=env) as server,
     ):
         yield server
 

@@ -23,7 +23,7 @@ def cluster(far, cable, layout, cluster_host, *worker_flags):
     flags = ("--layout", layout, "--cluster-host", cluster_host, "--cluster-port", PORT, *FLAGS)
     with ExitStack() as stack:
         env = {"SANGAM_CLUSTER_TOKEN": TOKEN, "OMP_NUM_THREADS": "1"}
-        server = stack.enter_context(Server("demo", *flags, env=env))
+        server = stack.enter_context(Server(*flags, env=env))
         with far.entered():
             process = stack.enter_context(joined_worker(f"{cable.near_address}:{PORT}", *worker_flags))
         wait_until(lambda: len(workers(server)) == 2, "the far worker to join")

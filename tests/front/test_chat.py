@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from oracle_requests import FOLDERS
 from servers import PATIENCE_S, SANGAM, environment, wait_until
 from terminals import Terminal, without_controls
 
@@ -86,7 +87,8 @@ def test_a_pipe_gets_plain_replies_from_a_model_in_the_same_process(answer):
     first = text_of(answer(REPEAT, max_tokens=32))
     second = text_of(answer(REPEAT, first, "List 4 animals.", max_tokens=32))
     lines = f"\ufeff{REPEAT}\r\n\r\n".encode() + b"caf\xe9\r\nList 4 animals."
-    status, out, err = piped([*SANGAM, "chat", "--device", "cpu", "--max-tokens", "32"], lines)
+    flags = ["--model", str(FOLDERS["tiny-llada"]), "--device", "cpu", "--max-tokens", "32"]
+    status, out, err = piped([*SANGAM, "chat", *flags], lines)
     assert out == f"{first}\n{second}\n"
     assert (status, err.count("sangam: error:")) == (1, 1)
     assert "Unicode" in err
