@@ -108,5 +108,7 @@ class RequestState:
             offset for offset in self.block_offsets if self.commit_passes[offset] < self.commit_passes[0]
         )
         if any(self.canvas[offset] in decoding.stop_ids for offset in earlier):
-            self.decoding, self.finish_reason, self.final = replace(decoding, stop_last=True), None, 0
+            fewest = 1 if decoding.grammar is None else 0  # ranking alone may leave nothing but stop tokens
+            self.decoding = replace(decoding, stop_last=True, min_tokens=fewest)
+            self.finish_reason, self.final = None, 0
             self.rewind()
