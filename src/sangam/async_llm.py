@@ -18,6 +18,7 @@ from sangam.planning import Planner
 from sangam.replies import Choice, Plan, Reply, Submission, gather_or_cancel
 from sangam.resolving import Limits, resolve
 from sangam.text.checks import quote
+from sangam.text.grammar import Grammars
 from sangam.text.prompts import PromptEncoder, split_prompts
 from sangam.text.tokenizer import Tokenizer
 from sangam.text.vocabulary import Vocabulary, load_vocabulary
@@ -28,6 +29,8 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
 
+MAX_ALTERNATIVES = 2**20  # choices times tokens times `logprobs`, which one response may hold at once
+
 _MAX_DEFAULT_GEN_LENGTH = 1024
 _DEMO_MAX_DEFAULT_GEN_LENGTH = 256  # the longest canvas that it was trained on
 
@@ -36,6 +39,7 @@ _DEMO_MAX_DEFAULT_GEN_LENGTH = 256  # the longest canvas that it was trained on
 class _Loaded:
     vocabulary: Vocabulary
     encoder: PromptEncoder
+    grammars: Grammars
     cluster: Cluster
     shifted: bool
 
@@ -92,7 +96,11 @@ class AsyncLLM:
             checkpoint = open_checkpoint(self.settings)
             vocabulary = load_vocabulary(checkpoint, tokenizer_required=self.settings.load_format != "dummy")
             cluster = Cluster(self.settings, checkpoint, vocabulary.token_limit, self.activity)
-            self._loaded = _Loaded(vocabulary, PromptEncoder(vocabulary), cluster, checkpoint.spec.shifted)
+            grammars = Grammars(lambda: vocabulary)
+            grammars.prepare()
+            self._loaded = _Loaded(
+                vocabulary, PromptEncoder(vocabulary), grammars, cluster, checkpoint.spec.shifted
+            )
 
     async def start(self) -> None:
         """Return once the workers can answer."""
@@ -114,7 +122,9 @@ class AsyncLLM:
         except ConfigError:
             await self._loaded.cluster.close()
             raise
-        self._planner = Planner(self._loaded.vocabulary, self._loaded.encoder, self.defaults, limits)
+        self._planner = Planner(
+            self._loaded.vocabulary, self._loaded.encoder, self._loaded.grammars, self.defaults, limits
+        )
 
     async def close(self) -> None:
         """Fail the requests that are left and stop the workers."""
@@ -199,6 +209,12 @@ class AsyncLLM:
     ) -> Submission:
         """Start every choice of prompts that `encoder` made, or none of them."""
         planned = await self._plan(prompts, params, prompt_param)
+        asked = sum(plan.decoding.max_tokens * (plan.decoding.logprobs or 0) for plan in planned)
+        if asked > MAX_ALTERNATIVES:
+            raise RequestError(
+                f"`logprobs` asks for {asked} alternatives in all; the limit is {MAX_ALTERNATIVES}",
+                "logprobs",
+            )
         submission = Submission()
         try:
             for index, plan in enumerate(planned):

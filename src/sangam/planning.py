@@ -17,10 +17,15 @@ from sangam.text.vocabulary import Vocabulary
 
 class Planner:
     def __init__(
-        self, vocabulary: Vocabulary, encoder: PromptEncoder, defaults: SamplingParams, limits: Limits
+        self,
+        vocabulary: Vocabulary,
+        encoder: PromptEncoder,
+        grammars: Grammars,
+        defaults: SamplingParams,
+        limits: Limits,
     ) -> None:
         self._vocabulary, self._encoder, self._defaults, self._limits = vocabulary, encoder, defaults, limits
-        self._grammars = Grammars(lambda: vocabulary)
+        self._grammars = grammars
         # Its own, so that slow grammars hold up neither the event loop nor long prompts.
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="sangam-grammar")
 

@@ -15,7 +15,7 @@ from sangam.api.outcome import Outcome
 from sangam.api.prompting import read_prompts
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import OverloadedError, RequestError
-from sangam.replies import Submission
+from sangam.replies import Reply, Submission
 from sangam.text.checks import quote
 
 __all__ = ["CHAT", "COMPLETIONS", "Answer", "check_model", "start_answer"]
@@ -42,7 +42,10 @@ class Answer:
         self.submission.cancel()
 
     async def whole(self) -> dict[str, Any]:
-        choices = [self._writer.choice(reply) for reply in await self.submission.replies()]
+        choices = []
+        for reply in await self.submission.replies():
+            choices.append(self._writer.choice(reply))
+            await _let_others_run(reply)
         return self._writer.whole(choices)
 
     async def events(self) -> AsyncGenerator[dict[str, Any], None]:
@@ -50,11 +53,18 @@ class Answer:
             async with aclosing(self.submission.pieces()) as pieces:
                 async for piece in pieces:
                     yield self._writer.chunk(self._writer.choice(piece))
+                    await _let_others_run(piece)
         except Exception as error:
             self.outcome.error = error
             raise
         if last := self._writer.usage_chunk():
             yield last
+
+
+async def _let_others_run(written: Reply) -> None:
+    """Scores are slow to write, and many choices can be ready at once."""
+    if written.logprobs or written.draft:
+        await asyncio.sleep(0)
 
 
 async def start_answer(llm: AsyncLLM, model_name: str, route: str, body: Mapping[str, Any]) -> Answer:

@@ -18,6 +18,7 @@ from sangam.api.transport import (
     EventStream,
     JsonResponse,
     RequireApiKey,
+    completion_response,
     error_response,
     read_object,
     unless_disconnected,
@@ -113,7 +114,7 @@ class _Routes:
         if answer.outcome.stream:
             return EventStream(answer.events(), on_close=answer.cancel)
         with answer:
-            return JsonResponse(await unless_disconnected(request.receive, answer.whole()))
+            return await completion_response(await unless_disconnected(request.receive, answer.whole()))
 
     async def _read(self, request: Request, required: str | None = None) -> dict[str, Any]:
         body = await read_object(request)

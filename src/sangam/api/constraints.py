@@ -1,10 +1,12 @@
 """Makes one grammar of a request's tools, `response_format` and vLLM's fields for structured output."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from sangam.api.fields import require_kind
 from sangam.core.errors import RequestError
@@ -16,7 +18,16 @@ MAX_GUIDED_CHOICES = 4096
 PLAIN_FORMAT = {"type": "text"}
 
 CONSTRAINING = frozenset(
-    {"tools", "tool_choice", "guided_json", "guided_choice", "guided_regex", "structured_outputs"}
+    {
+        "tools",
+        "tool_choice",
+        "guided_json",
+        "guided_choice",
+        "guided_regex",
+        "guided_grammar",
+        "grammar",
+        "structured_outputs",
+    }
 )
 # Options of `structured_outputs` that only allow or forbid what we never write.
 _HARMLESS_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "disable_fallback")
@@ -37,6 +48,8 @@ def apply_constraints(given: dict[str, Any], origins: dict[str, str]) -> ToolUse
     )
     if tool_use and kind == "grammar":
         raise RequestError(f"`{param}` cannot be combined with `tools`", param)
+    if kind == "grammar":
+        value = _as_lark(value, param)
     if tool_use:
         given["grammar"], origins["grammar"] = tool_use.grammar, "tools"
     elif asked:
@@ -68,6 +81,17 @@ def _take_constraints(given: dict[str, Any], origins: dict[str, str]) -> dict[st
                 "unsupported_parameter",
             )
     return asked
+
+
+def _as_lark(grammar: object, param: str) -> object:
+    """vLLM's and llama.cpp's users write GBNF."""
+    if not isinstance(grammar, str) or not re.search(r"(?m)^[ \t]*root[ \t]*::=", grammar):
+        return grammar
+    _require_short(grammar, param)
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # which is what the converter raises
+        raise RequestError(f"`{param}` is not valid GBNF: {quote(str(error))}", param) from None
 
 
 def _format_rule(response_format: object, param: str) -> str | None:

@@ -92,6 +92,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "logits_eos_inf": (False,),
     "modalities": (["text"],),
+    "num_beams": (1,),
     "output_history": (False,),
     "reasoning_effort": ("none",),
     "shift_type": ("un",),
@@ -99,6 +100,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
+    "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
 }

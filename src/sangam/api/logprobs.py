@@ -12,6 +12,8 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer | None, tokens_as_ids: bool) -> None:
         self._tokenizer = tokenizer
         self._names_from = None if tokens_as_ids else tokenizer
+        # With tuples for bytes, the garbage collector skips the entries, of which there may be a million.
+        self._spellings: dict[int, tuple[str, tuple[int, ...]]] = {}
 
     def for_chat(self, scores: list[TokenScore]) -> dict[str, Any]:
         content = [
@@ -32,8 +34,10 @@ class Speller:
         }
 
     def entry(self, token: int, logprob: float) -> dict[str, Any]:
-        name = self._name(token).decode(errors="replace")
-        return {"token": name, "logprob": logprob, "bytes": list(self.spoken([token]))}
+        if token not in self._spellings:
+            self._spellings[token] = self._name(token).decode(errors="replace"), tuple(self.spoken([token]))
+        name, spoken = self._spellings[token]
+        return {"token": name, "logprob": logprob, "bytes": spoken}
 
     def spoken(self, token_ids: Iterable[int]) -> bytes:
         """What the tokens add to a reply's text, which is nothing for a special one."""

@@ -31,6 +31,18 @@ class JsonResponse(JSONResponse):
         return _to_json(content).encode()
 
 
+async def completion_response(completion: dict[str, Any]) -> Response:
+    """Encoding blocks every thread, so several choices are encoded in turns."""
+    if len(completion["choices"]) == 1:
+        return JsonResponse(completion)
+    choices = []
+    for choice in completion.pop("choices"):
+        choices.append(_to_json(choice).encode())
+        await asyncio.sleep(0)
+    head = _to_json(completion).encode().removesuffix(b"}")
+    return Response(b'%b,"choices":[%b]}' % (head, b",".join(choices)), media_type="application/json")
+
+
 def error_response(error: Exception) -> Response:
     status, body, headers = describe(error)
     return JsonResponse(body, status, headers)

@@ -62,6 +62,7 @@ class Worker:
         self._loop = WorkerLoop(
             self._scheduler, loaded.runner, self._transfers, self._report, pool.is_cuda, time.monotonic
         )
+        loaded.grammars.prepare()
         self._commands = CompileFirst(loaded.grammars.compile, self._loop.commands.put)
         dtype = cast(Dtype, str(pool.dtype).removeprefix("torch."))
         fingerprint = loaded.weights.fingerprint()

@@ -1,5 +1,6 @@
 """Compiles grammars for a model's vocabulary. The front process checks them, and each worker follows them."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -17,7 +18,7 @@ class Grammars:
     """Safe to use from several threads. Compiling can take a second, but lets other threads run."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
-        """`vocabulary` is called for the first grammar."""
+        """`vocabulary` is called by `prepare`, or for the first grammar."""
         self._vocabulary = vocabulary
         self._tokens: LLTokenizer | None = None
         self._lock = threading.Lock()
@@ -35,12 +36,19 @@ class Grammars:
         if matcher.is_error():
             raise RequestError(f"`{param}` cannot be enforced: {cause_of(matcher)}", param)
 
+    def prepare(self) -> None:
+        """Index the vocabulary now. That blocks every thread for a while, so do it before serving."""
+        with contextlib.suppress(Exception):  # a model that allows no grammar can still do the rest
+            self._indexed()
+
     def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._indexed(), LLMatcher.grammar_from_lark(grammar), log_level=0)
+
+    def _indexed(self) -> LLTokenizer:
         with self._lock:
             if self._tokens is None:
-                vocabulary = self._vocabulary()
-                self._tokens = LLTokenizer(TokenizerWrapper(_Spelling(vocabulary)))
-        return LLMatcher(self._tokens, LLMatcher.grammar_from_lark(grammar), log_level=0)
+                self._tokens = LLTokenizer(TokenizerWrapper(_Spelling(self._vocabulary())))
+            return self._tokens
 
 
 def cause_of(matcher: LLMatcher) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from sangam.core.errors import RequestError
 from sangam.core.state import MASKED
-from sangam.text.chat import PLAIN_CHAT, ChatOptions, parse_messages
+from sangam.text.chat import PLAIN_CHAT, ChatOptions, Message, parse_messages
 from sangam.text.checks import check_unicode, quote
 from sangam.text.infill import parse_infill
 from sangam.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 MAX_TEXT_CHARS = 2**20  # bounds the memory of encoding, even where no context length does
 _CHARS_PER_MESSAGE = 64  # about what a template adds
+_CHARS_PER_PART = 4  # take about as long to encode as a message or a part of one takes to check
 
 
 def split_prompts(prompts: object) -> list[object]:
@@ -27,6 +28,14 @@ def split_prompts(prompts: object) -> list[object]:
     if isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral)):
         return list(prompts)
     return [prompts]
+
+
+def _count_parts(messages: object) -> int:
+    if not isinstance(messages, list | tuple):
+        return 0
+    first = (message for message in messages[:LONG_TEXT_CHARS] if isinstance(message, dict))
+    lists = (message.get(key) for message in first for key in ("content", "tool_calls"))
+    return len(messages) + sum(len(parts) for parts in lists if isinstance(parts, list))
 
 
 class PromptEncoder:
@@ -51,8 +60,11 @@ class PromptEncoder:
     async def encode_chat(
         self, messages: object, max_tokens: int | None = None, options: ChatOptions = PLAIN_CHAT
     ) -> list[int]:
-        parsed = parse_messages(messages)
-        characters = sum(len(message.content) for message in parsed) + options.user_characters()
+        def parse() -> tuple[list[Message], int]:
+            parsed = parse_messages(messages)
+            return parsed, sum(len(message.content) for message in parsed) + options.user_characters()
+
+        parsed, characters = await self._run(_CHARS_PER_PART * _count_parts(messages), parse)
         tokenizer = self._tokenizer_for("messages", characters, max_tokens)
         size = characters + _CHARS_PER_MESSAGE * len(parsed)
         return await self._run(size, lambda: tokenizer.encode_chat(parsed, options))

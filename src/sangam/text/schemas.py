@@ -98,6 +98,7 @@ class _Rewriter:
         self._param = param
         self._references: set[str] = set()
         self._open_objects: list[dict[str, Any]] = []
+        self._copied = 0  # characters that rewriting has added
         self._combines = False  # a value must fit several schemas at once, or exactly one of them
 
     def rewrite(self) -> dict[str, Any]:
@@ -189,7 +190,8 @@ class _Rewriter:
         ):
             values = schema.get("additionalProperties", True)
             # Each name gets a copy, so maps within maps would multiply.
-            if len(listed) * len(json.dumps(values)) > MAX_SCHEMA_CHARS:
+            self._copied += len(listed) * len(json.dumps(values)) + sum(map(len, listed))
+            if self._copied > MAX_SCHEMA_CHARS:
                 self._refuse("has a `propertyNames` that lists too many names")
             schema.update(properties=dict.fromkeys(listed, values), additionalProperties=False)
             del schema["propertyNames"]
