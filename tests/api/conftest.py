@@ -1,5 +1,6 @@
 import openai
 import pytest
+from asking import Asker
 from servers import Server
 
 
@@ -14,3 +15,10 @@ def demo():
 def client(demo):
     with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def ask(demo):
+    asker = Asker(demo)
+    with asker.client:
+        yield asker

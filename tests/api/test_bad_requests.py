@@ -16,6 +16,57 @@ def said(content, role="user", **keys):
     return {"messages": [{"role": role, "content": content, **keys}]}
 
 
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+TOOL = {"type": "function", "function": {"name": "rest"}}
+MULTIPLYING = {
+    "$defs": {"names": {"enum": [f"n{n}" for n in range(1000)]}},
+    "properties": {f"k{n}": {"propertyNames": {"$ref": "#/$defs/names"}} for n in range(20)},
+}
+BAD_CHAT_FIELDS = [
+    ({"audio": {"voice": "alloy"}}, "audio"),
+    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"functions": [{"name": "rest"}]}, "functions"),
+    ({"prompt": "Hi"}, "prompt"),
+    ({"cfg_scale": 1.5}, "cfg_scale"),
+    ({"n": 129}, "n"),
+    ({"stop": ["a"] * 33}, "stop"),
+    ({"stop": "a" * 257}, "stop"),
+    ({"logit_bias": {"512": 1}}, "logit_bias"),
+    ({"logprobs": 1}, "logprobs"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 20, "n": 64, "gen_length": 960}, "top_logprobs"),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+    ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ({"cache_steps": 0}, "cache_steps"),
+    ({"max_new_tokens": 2048}, "max_new_tokens"),
+    ({"alg": "entropy"}, "alg"),
+    ({"remasking": ["random"]}, "remasking"),
+    ({"use_cache": False, "cache": "dual"}, "use_cache"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+    ({"tools": [TOOL], "stream": True, "diffusing": True}, "diffusing"),
+    ({"tools": [TOOL], "grammar": 'start: "a"'}, "grammar"),
+    ({"guided_json": nested(30)}, "guided_json"),
+    ({"guided_json": MULTIPLYING}, "guided_json"),
+    ({"guided_json": {"$ref": "other.json"}}, "guided_json"),
+    ({"guided_regex": "("}, "guided_regex"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+    ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
+    ({"guided_grammar": "root ::= " + "(" * 5000}, "guided_grammar"),
+    ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs"),
+]
+BAD_COMPLETION_FIELDS = [
+    ({"best_of": 2}, "best_of"),
+    ({"echo": True, "logprobs": 1}, "echo"),
+    ({"tools": [TOOL]}, "tools"),
+    ({"infill": ["a", 1]}, "prompt"),
+    ({"suffix": "a" * 100_000}, "suffix"),
+    ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+]
 # Path, body, and the field that the error must name.
 BAD_REQUESTS = [
     (CHAT, b"", None),
@@ -49,6 +100,15 @@ BAD_REQUESTS = [
     (CHAT, said("Hi") | {"treshold": 0.5}, "treshold"),
     (CHAT, said("Hi") | {"\ud800\n": 1}, "\ud800\n"),
     (COMPLETIONS, {"prompt": "Hi", "logprobs": 21}, "logprobs"),
+    *((CHAT, said("Hi") | fields, param) for fields, param in BAD_CHAT_FIELDS),
+    *((COMPLETIONS, {"prompt": "Hi"} | fields, param) for fields, param in BAD_COMPLETION_FIELDS),
+    *(
+        (COMPLETIONS, {"infill": parts}, "infill")
+        for parts in ("a", ["a"], [0], [True], [2000], ["a" * 2000, 1])
+    ),
+    (COMPLETIONS, {"infill": ["a", 1], "stop": "."}, "stop"),
+    (COMPLETIONS, {"infill": ["a", 1], "guided_regex": "a"}, "guided_regex"),
+    (CHAT, b'{"messages": [' + b"[]," * 70_000 + b"[]]}", None),
     (COMPLETIONS, {"prompt": ["Hi"] * 100, "n": 100}, "prompt"),
     *(
         (COMPLETIONS, {"prompt": prompt}, "prompt")
