@@ -18,7 +18,7 @@ from sangam.core.decoding import Decoding
 from sangam.core.room import Capacity
 from sangam.engine.runner import Runner
 from sangam.kernels.reference import Kernels
-from sangam.models.families import spec_from_config
+from sangam.models.config import spec_from_config
 from sangam.models.transformer import Transformer
 from sangam.models.weights import Weights
 

@@ -16,7 +16,7 @@ from sangam.core.room import Capacity
 from sangam.engine.runner import Runner
 from sangam.kernels.fused.backend import FusedKernels
 from sangam.kernels.fused.gpu import GPU
-from sangam.models.families import spec_from_config
+from sangam.models.config import spec_from_config
 from sangam.models.transformer import Transformer
 from sangam.models.weights import Weights
 

@@ -39,7 +39,7 @@ def test_what_the_tensor_shapes_do_not_show(open_with, config, facts):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (LLADA | {"architectures": ["LLaDAMoEModel"]}, "'LLaDAMoEModel'; Sangam serves LLaDAModelLM"),
+        (LLADA | {"architectures": ["ILLaDAForCausalLM"]}, "'ILLaDAForCausalLM'; Sangam serves LLaDAModelLM"),
         (LLADA | {"architectures": [["LLaDAModelLM"]]}, "architecture"),
         ({}, "architecture"),
         (LLADA | {"d_model": None}, "lacks d_model"),

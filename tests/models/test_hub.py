@@ -83,8 +83,8 @@ def test_dummy_weights_need_no_shard(hub, load):
 
 
 def test_an_unknown_architecture_is_refused_before_any_shard_is_fetched(hub, load):
-    hub.files["config.json"] = b'{"architectures": ["LlamaForCausalLM"]}'
-    assert "'LlamaForCausalLM'; Sangam serves" in load()
+    hub.files["config.json"] = b'{"architectures": ["GPT2LMHeadModel"]}'
+    assert "'GPT2LMHeadModel'; Sangam serves" in load()
     assert not WEIGHTS.intersection(hub.downloads)
 
 

@@ -30,6 +30,9 @@ class Settings:
     load_format: Literal["auto", "safetensors", "dummy"] = _setting(
         "auto", "dummy gives random weights from config.json alone."
     )
+    attention: Literal["auto", "full", "block-causal"] = _setting(
+        "auto", "For the dllm models: full for mdlm, block-causal for bd3lm. auto goes by the model's name."
+    )
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Dtype = _setting(
         "auto", "auto is bfloat16 on a GPU; on a CPU it is float32 for models under 2B parameters."

@@ -11,7 +11,16 @@ from torch.nn import functional
 
 from sangam.core.state import MASKED
 from sangam.kernels import noise
-from sangam.kernels.tables import AttentionWork, Candidates, Matrix, PagedKV, PassCounts, PassRule, Span
+from sangam.kernels.tables import (
+    AttentionWork,
+    Candidates,
+    HeadNorm,
+    Matrix,
+    PagedKV,
+    PassCounts,
+    PassRule,
+    Span,
+)
 
 LOWEST_CONFIDENCE = -1e30  # stands in for NaN, so that a pass always makes progress
 FP8 = torch.float8_e4m3fn
@@ -71,17 +80,30 @@ class Kernels:
         torch.mul(functional.silu(scratch[:, 0::2]), scratch[:, 1::2], out=out)
 
     def rope_and_store(
-        self, qkv: Tensor, positions: Tensor, kv_rows: Tensor, cos_sin: Tensor, kv: PagedKV, layer: int
+        self,
+        qkv: Tensor,
+        positions: Tensor,
+        kv_rows: Tensor,
+        cos_sin: Tensor,
+        kv: PagedKV,
+        layer: int,
+        norm: HeadNorm | None = None,
     ) -> None:
         """Rotate the queries in place, and write rotated keys and values to the pool's rows `kv_rows`.
 
-        A negative row is padding. `cos_sin` is [positions, head_size], in the precision to rotate in.
+        A negative row is padding. `cos_sin` is [positions, rotated dimensions], in the precision to
+        rotate in. A head's other dimensions, its last, stay as they are.
         """
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         heads = qkv.unflatten(1, (-1, head_size))
         cos, sin = cos_sin[positions][:, None].chunk(2, -1)
-        low, high = heads[:, :-kv_heads].to(cos_sin.dtype).chunk(2, -1)
-        rotated = torch.cat((low * cos - high * sin, high * cos + low * sin), -1).to(qkv.dtype)
+        if norm is not None:
+            queries, keys = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]
+            for part, gain in zip((queries, keys), norm.gains, strict=True):
+                Kernels.rms_norm(self, part, gain, norm.eps, Matrix(part))
+        half = cos.shape[-1]
+        low, high, rest = heads[:, :-kv_heads].to(cos.dtype).tensor_split((half, 2 * half), -1)
+        rotated = torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1).to(qkv.dtype)
         heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
         real = kv_rows >= 0
         pages, offsets = kv_rows[real] // page_size, kv_rows[real] % page_size

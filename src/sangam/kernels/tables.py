@@ -17,6 +17,13 @@ class Matrix(NamedTuple):
         return Matrix(self.values[which], None if self.scales is None else self.scales[which])
 
 
+class HeadNorm(NamedTuple):
+    """An RMSNorm of each query head and each key head."""
+
+    gains: Tensor  # [2, head_size]: the queries', then the keys'
+    eps: float
+
+
 @dataclass(frozen=True)
 class PagedKV:
     pool: Tensor  # [layers, 2, pages, kv_heads, page_size, head_size]; values are always finite

@@ -1,17 +1,18 @@
 """Finds a model's files, on disk or on the hub, and reads its description. Needs no torch."""
 
 import glob
-import json
 import logging
 import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
-from sangam.models.families import FAMILIES, Family, spec_from_config
+from sangam.models.config import spec_from_config
+from sangam.models.families import FAMILIES, Family
+from sangam.models.files import INDEX, read_json
+from sangam.models.hints import find_mask_id, settle_attention
 from sangam.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ DEMO_FOLDER = Path(__file__).resolve().parents[1] / "data" / "demo"
 DEFAULT_MAX_MODEL_LEN = 4096
 # Never code or pickles.
 _TEXT_FILES = ["*.json", "merges.txt", "chat_template.jinja"]
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     if on_hub:
         folder = _download(settings, _TEXT_FILES)
     # The config comes first, so that an unsupported model is refused before gigabytes arrive.
-    spec = spec_from_config(read_json(folder / "config.json"))
+    spec = spec_from_config(read_json(folder / "config.json"), lambda family: find_mask_id(folder, family))
+    names = [*reversed(folder.absolute().parts), *reversed(folder.resolve().parts)]  # a hub id is among them
+    spec = settle_attention(spec, settings.attention, names, warn)
     if on_hub and settings.load_format != "dummy":
         # The folder is named after its commit, from which the branch may have moved on by now.
         _download(replace(settings, revision=folder.name), _weight_patterns(folder))
@@ -57,21 +59,6 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     return Checkpoint(folder.resolve(), spec, max_model_len)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read one of a checkpoint's JSON files, in any Unicode encoding."""
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ConfigError(f"{path.parent} has no {path.name}") from None
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} must hold a JSON object")
-    return content
-
-
 def _is_folder(path: Path) -> bool:
     try:
         return path.is_dir()
@@ -80,7 +67,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _weight_patterns(folder: Path) -> list[str]:
-    files = read_json(folder / _INDEX).get("weight_map") if (folder / _INDEX).exists() else None
+    files = read_json(folder / INDEX).get("weight_map") if (folder / INDEX).exists() else None
     names = {str(name) for name in files.values()} if isinstance(files, dict) else set()
     return [glob.escape(name) for name in names if name.endswith(".safetensors")] or ["model*.safetensors"]
 

@@ -1,30 +1,78 @@
 """One table for each family: how its config.json and its tensor names map onto our transformer."""
 
-import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from sangam.core.errors import ConfigError
-from sangam.models.spec import ModelSpec
+from sangam.models.spec import NO_MASK
+
+# For each fact about a model, the keys of config.json that may state it. The first that is set wins.
+_USUAL_KEYS = {
+    "vocab_size": ("vocab_size",),
+    "hidden_size": ("hidden_size",),
+    "mlp_size": ("intermediate_size",),
+    "layers": ("num_hidden_layers",),
+    "heads": ("num_attention_heads",),
+    "kv_heads": ("num_key_value_heads", "num_attention_heads"),
+    "head_size": ("head_dim",),
+    "rotary_share": ("partial_rotary_factor",),
+    "norm_eps": ("rms_norm_eps",),
+    "rope_theta": ("rope_theta",),
+    "max_positions": ("max_position_embeddings",),
+    "tied_embeddings": ("tie_word_embeddings",),
+}
+_USUAL_TENSORS = {
+    "embedding": "model.embed_tokens",
+    "attention_norm": "model.layers.{}.input_layernorm",
+    "query": "model.layers.{}.self_attn.q_proj",
+    "key": "model.layers.{}.self_attn.k_proj",
+    "value": "model.layers.{}.self_attn.v_proj",
+    "query_norm": "model.layers.{}.self_attn.q_norm",
+    "key_norm": "model.layers.{}.self_attn.k_norm",
+    "output": "model.layers.{}.self_attn.o_proj",
+    "mlp_norm": "model.layers.{}.post_attention_layernorm",
+    "gate": "model.layers.{}.mlp.gate_proj",
+    "up": "model.layers.{}.mlp.up_proj",
+    "down": "model.layers.{}.mlp.down_proj",
+    "final_norm": "model.norm",
+    "head": "lm_head",
+}
+_USUAL_REQUIRED = {"hidden_act": "silu", "use_sliding_window": False, "attention_bias": False}
+
+# How far a family has been checked.
+_RANDOM = "tiny random weights, against transformers"
+_TRAINED = "tiny trained weights, against the research code and transformers"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
-    config_keys: Mapping[str, tuple[str, ...]]  # spec field -> config keys; the first that is set wins
-    required: Mapping[str, object]  # options that we do not implement, with the value that we assume
-    tensors: Mapping[str, str]  # our name -> the checkpoint's, without ".weight"; {} is the layer
-    rope_in_float32: bool
-    qkv_bias: bool
-    shifted: bool
-    end_of_turn_tokens: tuple[str, ...]  # end a reply although no config says so; may be absent
+    models: tuple[str, ...]  # on the hub
+    checked: str = _RANDOM
+    config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=_USUAL_KEYS.copy)
+    facts: Mapping[str, float] = field(default_factory=dict)  # where config.json does not state them
+    # Options that we do not implement, with the value that we assume.
+    required: Mapping[str, object] = field(default_factory=_USUAL_REQUIRED.copy)
+    # Our name -> the checkpoint's, without ".weight"; {} is the layer.
+    tensors: Mapping[str, str] = field(default_factory=_USUAL_TENSORS.copy)
+    # Where one architecture was trained in two ways, only a word in the model's name tells which: the
+    # size of its causal blocks, or None for full attention. The first is assumed.
+    block_by_name: Mapping[str, int | None] = field(default_factory=dict)
+    mask_id: int  # as published; config.json and the tokenizer come first
+    mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
+    end_of_turn_tokens: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>")  # no config need name them
+    template_variables: Mapping[str, object] = field(default_factory=dict)
     trained_length: int | None = None  # where config.json claims more than the authors support
 
 
+_QWEN2 = {"qkv_bias": True}
+_QWEN3 = {"qk_norm": True}
+
 LLADA = Family(
     name="LLaDA",
-    config_keys={
+    models=("GSAI-ML/LLaDA-8B-Instruct", "GSAI-ML/LLaDA-8B-Base", "GSAI-ML/LLaDA-1.5"),
+    checked=_TRAINED,
+    config_keys=_USUAL_KEYS
+    | {
         "vocab_size": ("embedding_size", "vocab_size"),
         "hidden_size": ("d_model",),
         "mlp_size": ("mlp_hidden_size",),
@@ -34,6 +82,7 @@ LLADA = Family(
         "max_positions": ("max_sequence_length",),
         "tied_embeddings": ("weight_tying",),
     },
+    facts={"rope_in_float32": True},
     required={
         "block_type": "llama",
         "activation_type": "silu",
@@ -61,125 +110,89 @@ LLADA = Family(
         "final_norm": "model.transformer.ln_f",
         "head": "model.transformer.ff_out",
     },
-    rope_in_float32=True,
-    qkv_bias=False,
-    shifted=False,
+    mask_id=126336,
+    mask_token="<|mdm_mask|>",
     end_of_turn_tokens=("<|eot_id|>",),
 )
 
 DREAM = Family(
     name="Dream",
-    config_keys={
-        "vocab_size": ("vocab_size",),
-        "hidden_size": ("hidden_size",),
-        "mlp_size": ("intermediate_size",),
-        "layers": ("num_hidden_layers",),
-        "heads": ("num_attention_heads",),
-        "kv_heads": ("num_key_value_heads", "num_attention_heads"),
-        "max_positions": ("max_position_embeddings",),
-        "tied_embeddings": ("tie_word_embeddings",),
-    },
-    required={"hidden_act": "silu", "use_sliding_window": False},
-    tensors={
-        "embedding": "model.embed_tokens",
-        "attention_norm": "model.layers.{}.input_layernorm",
-        "query": "model.layers.{}.self_attn.q_proj",
-        "key": "model.layers.{}.self_attn.k_proj",
-        "value": "model.layers.{}.self_attn.v_proj",
-        "output": "model.layers.{}.self_attn.o_proj",
-        "mlp_norm": "model.layers.{}.post_attention_layernorm",
-        "gate": "model.layers.{}.mlp.gate_proj",
-        "up": "model.layers.{}.mlp.up_proj",
-        "down": "model.layers.{}.mlp.down_proj",
-        "final_norm": "model.norm",
-        "head": "lm_head",
-    },
-    rope_in_float32=False,
-    qkv_bias=True,
-    shifted=True,
-    end_of_turn_tokens=("<|im_end|>",),
+    models=(
+        "Dream-org/Dream-v0-Instruct-7B",
+        "Dream-org/Dream-v0-Base-7B",
+        "Dream-org/Dream-Coder-v0-Instruct-7B",
+        "apple/DiffuCoder-7B-Instruct",
+        "apple/DiffuCoder-7B-cpGRPO",
+    ),
+    checked=_TRAINED,
+    facts=_QWEN2 | {"shifted": True},
+    mask_id=151666,
+    end_of_turn_tokens=("<|im_end|>", "<|dlm_pad|>"),
     trained_length=2048,
 )
 
+DLLM_QWEN3 = Family(
+    name="dllm Qwen3",
+    models=("dllm-hub/Qwen3-0.6B-diffusion-mdlm-v0.1", "dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1"),
+    facts=_QWEN3,
+    block_by_name={"mdlm": None, "bd3lm": 32},
+    mask_id=151669,
+    template_variables={"enable_thinking": False},
+)
+
+DLLM_QWEN2 = replace(
+    DLLM_QWEN3,
+    name="dllm Qwen2.5",
+    models=(
+        "dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-mdlm-v0.1",
+        "dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-bd3lm-v0.1",
+    ),
+    facts=_QWEN2,
+    mask_id=151665,
+)
+
+SDAR = Family(
+    name="SDAR",
+    models=("JetLM/SDAR-1.7B-Chat", "JetLM/SDAR-4B-Chat", "JetLM/SDAR-8B-Chat"),
+    config_keys=_USUAL_KEYS | {"causal_block": ("block_size",)},
+    facts=_QWEN3 | {"causal_block": 4},
+    mask_id=151669,
+    mask_token="<|MASK|>",
+)
+
+FAST_DLLM = Family(
+    name="Fast-dLLM v2",
+    models=("Efficient-Large-Model/Fast_dLLM_v2_1.5B", "Efficient-Large-Model/Fast_dLLM_v2_7B"),
+    config_keys=_USUAL_KEYS | {"causal_block": ("bd_size",)},
+    facts=_QWEN2 | {"shifted": True, "causal_block": 32, "sub_block": 8},
+    mask_id=151665,
+    mask_token="|<MASK>|",
+)
+
+# An ordinary causal model is a block-causal one with blocks of one token and shifted logits.
+_CAUSAL = {"shifted": True, "causal_block": 1}
+
+LLAMA = Family(
+    name="Llama",
+    models=("HuggingFaceTB/SmolLM2-135M-Instruct",),
+    checked="real weights (SmolLM2), against transformers",
+    facts=_CAUSAL,
+    required=_USUAL_REQUIRED | {"mlp_bias": False, "rope_interleaved": False},
+    mask_id=NO_MASK,
+    end_of_turn_tokens=(),
+)
+QWEN2 = Family(name="Qwen2", models=("Qwen/Qwen2.5-0.5B-Instruct",), facts=_QWEN2 | _CAUSAL, mask_id=NO_MASK)
+QWEN3 = Family(name="Qwen3", models=("Qwen/Qwen3-0.6B",), facts=_QWEN3 | _CAUSAL, mask_id=NO_MASK)
+
 # Keyed by `architectures[0]`, since `model_type` is shared between unlike models.
-FAMILIES: Mapping[str, Family] = {"LLaDAModelLM": LLADA, "DreamModel": DREAM}
-_REQUIRED_OF_ALL = {"quantization_config": None, "rope_scaling": None, "rope_type": "default"}
-
-
-def spec_from_config(config: Mapping[str, Any]) -> ModelSpec:
-    names = config.get("architectures")
-    architecture = names[0] if isinstance(names, list) and names else None
-    if not isinstance(architecture, str) or architecture not in FAMILIES:
-        raise ConfigError(
-            f"config.json has the architecture {architecture!r}; Sangam serves {', '.join(FAMILIES)}"
-        )
-    family = FAMILIES[architecture]
-    rope = config.get("rope_parameters") or {}  # where transformers 5 saves rope_theta and any scaling
-    if not isinstance(rope, dict):
-        raise _invalid("rope_parameters", rope)
-    config = {**config, **rope}
-    for key, assumed in {**family.required, **_REQUIRED_OF_ALL}.items():
-        if config.get(key) is not None and config[key] != assumed:
-            raise ConfigError(f"config.json sets {key} to {config[key]!r}; only {assumed!r} is supported")
-
-    def size(name: str) -> int:
-        return int(_number(config, family.config_keys[name], (int,)))
-
-    spec = ModelSpec(
-        architecture=architecture,
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        mlp_size=size("mlp_size"),
-        layers=size("layers"),
-        heads=size("heads"),
-        kv_heads=size("kv_heads"),
-        head_size=size("hidden_size") // size("heads"),
-        norm_eps=float(_number(config, ("rms_norm_eps",), (int, float))),
-        rope_theta=float(_number(config, ("rope_theta",), (int, float))),
-        rope_in_float32=family.rope_in_float32,
-        qkv_bias=family.qkv_bias,
-        tied_embeddings=any(_flag(config, key) for key in family.config_keys["tied_embeddings"]),
-        shifted=family.shifted,
-        mask_id=int(_number(config, ("mask_token_id",), (int,), above=-1)),
-        eos_ids=_token_ids(config, "eos_token_id"),
-        max_positions=size("max_positions"),
-    )
-    if spec.heads % spec.kv_heads or spec.query_size != spec.hidden_size or spec.head_size % 2:
-        raise ConfigError(
-            f"config.json cannot share a width of {spec.hidden_size} among {spec.heads} heads "
-            f"and {spec.kv_heads} KV heads"
-        )
-    if spec.mask_id >= spec.vocab_size:
-        raise ConfigError(f"config.json has mask_token_id {spec.mask_id}, outside its vocabulary")
-    return spec
-
-
-def _number(
-    config: Mapping[str, Any], keys: tuple[str, ...], kinds: tuple[type, ...], above: int = 0
-) -> float:
-    for key in keys:
-        value: float | None = config.get(key)
-        if value is None:
-            continue
-        if type(value) not in kinds or not above < value <= sys.float_info.max:
-            raise _invalid(key, value)
-        return value
-    raise ConfigError(f"config.json lacks {keys[0]}")
-
-
-def _flag(config: Mapping[str, Any], key: str) -> bool:
-    if not isinstance(value := config.get(key), bool | None):
-        raise _invalid(key, value)
-    return bool(value)
-
-
-def _token_ids(config: Mapping[str, Any], key: str) -> tuple[int, ...]:
-    value = config.get(key)
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int and token >= 0 for token in ids):
-        raise _invalid(key, value)
-    return tuple(ids)
-
-
-def _invalid(key: str, value: object) -> ConfigError:
-    return ConfigError(f"config.json has an invalid {key}: {value!r}")
+FAMILIES: Mapping[str, Family] = {
+    "LLaDAModelLM": LLADA,
+    "DreamModel": DREAM,
+    "A2DQwen3LMHeadModel": DLLM_QWEN3,
+    "A2DQwen2LMHeadModel": DLLM_QWEN2,
+    "SDARForCausalLM": SDAR,
+    "Fast_dLLM_QwenForCausalLM": FAST_DLLM,
+    "LlamaForCausalLM": LLAMA,
+    "Qwen2ForCausalLM": QWEN2,
+    "Qwen3ForCausalLM": QWEN3,
+}

@@ -18,7 +18,9 @@ class ModelSpec:
     norm_eps: float
     rope_theta: float
     rope_in_float32: bool
+    unrotated_size: int = 0  # RoPE leaves alone so many of each head's last dimensions
     qkv_bias: bool
+    qk_norm: bool = False  # an RMSNorm of each query and key head, before RoPE
     tied_embeddings: bool
     shifted: bool  # position i is predicted by output row i - 1
     mask_id: int
@@ -46,7 +48,7 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        norms = (2 * self.layers + 1) * self.hidden_size
+        norms = (2 * self.layers + 1) * self.hidden_size + 2 * self.layers * self.head_size * self.qk_norm
         biases = self.layers * self.qkv_size * self.qkv_bias
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return self.projection_parameters + norms + biases + embeddings

@@ -51,7 +51,8 @@ class Transformer:
         like = weights.embedding
         self._buffers = {name: like.new_empty(size) for name, size in _buffer_sizes(spec, max_rows).items()}
         self._scales = like.new_empty(max_rows, dtype=torch.float32)
-        frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
+        rotated = spec.head_size - spec.unrotated_size
+        frequencies = 1 / spec.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
         angles = torch.outer(torch.arange(max_positions).float(), frequencies)
         self._cos_sin = torch.cat((angles.cos(), angles.sin()), 1).to(
             like.device, torch.float32 if spec.rope_in_float32 else like.dtype
@@ -66,7 +67,7 @@ class Transformer:
         kernels.embed(tokens, rows.token_index, self._weights.embedding, max(spec.mask_id, 0), hidden)
         for index, layer in enumerate(self._weights.layers):
             kernels.project(self._normed(hidden, layer.attention_norm), layer.qkv, layer.qkv_bias, qkv)
-            kernels.rope_and_store(qkv, rows.position, rows.kv_row, self._cos_sin, kv, index)
+            kernels.rope_and_store(qkv, rows.position, rows.kv_row, self._cos_sin, kv, index, layer.qk_norm)
             if after_kv is not None:
                 after_kv(index)
             if index < spec.layers - 1:

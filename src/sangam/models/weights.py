@@ -12,12 +12,11 @@ from torch import Tensor
 
 from sangam.core.errors import ConfigError
 from sangam.kernels.reference import FP8, store
-from sangam.kernels.tables import Matrix
-from sangam.models.checkpoint import read_json
+from sangam.kernels.tables import HeadNorm, Matrix
 from sangam.models.families import FAMILIES
+from sangam.models.files import INDEX, read_json
 from sangam.models.spec import ModelSpec
 
-_INDEX = "model.safetensors.index.json"
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
@@ -26,6 +25,7 @@ class Layer:
     attention_norm: Tensor
     qkv: Matrix
     qkv_bias: Tensor | None
+    qk_norm: HeadNorm | None
     output: Matrix
     mlp_norm: Tensor
     gate_up: Matrix  # gate and up rows alternate, so that one tile of the product holds both
@@ -58,6 +58,7 @@ class Weights:
                 attention_norm=new(spec.hidden_size),
                 qkv=projection(spec.qkv_size, spec.hidden_size),
                 qkv_bias=new(spec.qkv_size) if spec.qkv_bias else None,
+                qk_norm=HeadNorm(new(2, spec.head_size), spec.norm_eps) if spec.qk_norm else None,
                 output=projection(spec.hidden_size, spec.query_size),
                 mlp_norm=new(spec.hidden_size),
                 gate_up=projection(2 * spec.mlp_size, spec.hidden_size),
@@ -92,6 +93,8 @@ class Weights:
                 "up": layer.gate_up.rows(slice(1, None, 2)),
                 "down": layer.down,
             }
+            if layer.qk_norm is not None:
+                parts["query_norm"], parts["key_norm"] = map(Matrix, layer.qk_norm.gains)
             targets |= {f"{names[part].format(index)}.weight": target for part, target in parts.items()}
             if (bias := layer.qkv_bias) is not None:
                 targets |= {
@@ -154,10 +157,10 @@ class Weights:
 
 
 def _shards(folder: Path) -> list[Path]:
-    if (folder / _INDEX).exists():
-        files = read_json(folder / _INDEX).get("weight_map")
+    if (folder / INDEX).exists():
+        files = read_json(folder / INDEX).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-            raise ConfigError(f"{folder / _INDEX} has no valid weight_map")
+            raise ConfigError(f"{folder / INDEX} has no valid weight_map")
         return [folder / name for name in sorted(set(files.values()))]
     if shards := sorted(folder.glob("model*.safetensors")):
         return shards

@@ -7,10 +7,9 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from sangam.core.errors import ConfigError
-from sangam.models.checkpoint import read_json
+from sangam.models.files import has_tokenizer, read_json, read_optional_json
 from sangam.text.checks import quote
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "merges.txt")
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Dream's tokenizer class, which is Qwen2's, keeps this pattern in code rather than in a file.
@@ -18,14 +17,6 @@ _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _VOCABULARY_FILES)
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def read_backend(folder: Path, config: dict[str, Any]) -> Tokenizer:

@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 
 from sangam.core.errors import ConfigError, RequestError
+from sangam.models.files import read_optional_json
 from sangam.text import files
 from sangam.text.chat import CHATML_TEMPLATE, CHATML_TOKENS, PLAIN_CHAT, ChatOptions, ChatTemplate, Message
 
@@ -32,7 +33,7 @@ class Tokenizer:
     """Safe to use from several threads at once."""
 
     def __init__(self, folder: Path) -> None:
-        config = files.read_optional_json(folder / "tokenizer_config.json")
+        config = read_optional_json(folder / "tokenizer_config.json")
         self._backend = files.read_backend(folder, config)
         vocab: dict[str, int] = self._backend.get_vocab()
         if not vocab:

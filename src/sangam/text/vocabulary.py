@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sangam.core.errors import ConfigError
 from sangam.models.checkpoint import Checkpoint
-from sangam.text import files
+from sangam.models.files import has_tokenizer, read_optional_json
 from sangam.text.tokenizer import Tokenizer
 
 
@@ -19,7 +19,7 @@ class Vocabulary:
 
 def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> Vocabulary:
     folder, size = checkpoint.folder, checkpoint.spec.vocab_size
-    tokenizer = Tokenizer(folder) if tokenizer_required or files.has_tokenizer(folder) else None
+    tokenizer = Tokenizer(folder) if tokenizer_required or has_tokenizer(folder) else None
     token_limit = tokenizer.size if tokenizer else size
     if token_limit > size:
         raise ConfigError(f"the tokenizer in {folder} has {token_limit} tokens, but the model only {size}")
@@ -28,7 +28,7 @@ def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> 
 
 def _stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """No one file names them all, and some models fill the canvas with their pad token."""
-    declared = files.read_optional_json(checkpoint.folder / "generation_config.json").get("eos_token_id")
+    declared = read_optional_json(checkpoint.folder / "generation_config.json").get("eos_token_id")
     candidates = [*checkpoint.spec.eos_ids, *(declared if isinstance(declared, list) else [declared])]
     if tokenizer:
         named = [

@@ -13,7 +13,7 @@ from sangam.kernels.fused import projection, rowwise, sampling
 from sangam.kernels.fused.attending import Attention, choose_tiling
 from sangam.kernels.fused.gpu import GPU
 from sangam.kernels.reference import Kernels
-from sangam.kernels.tables import AttentionWork, Candidates, Matrix, PagedKV, Span
+from sangam.kernels.tables import AttentionWork, Candidates, HeadNorm, Matrix, PagedKV, Span
 
 _VOCAB_CHUNK = 4096
 _COPY_BLOCK = 8192
@@ -85,14 +85,23 @@ class FusedKernels(Kernels):
             )
 
     def rope_and_store(
-        self, qkv: Tensor, positions: Tensor, kv_rows: Tensor, cos_sin: Tensor, kv: PagedKV, layer: int
+        self,
+        qkv: Tensor,
+        positions: Tensor,
+        kv_rows: Tensor,
+        cos_sin: Tensor,
+        kv: PagedKV,
+        layer: int,
+        norm: HeadNorm | None = None,
     ) -> None:
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         all_heads = qkv.shape[1] // head_size
         keys, values = kv.pool[layer]
+        gains, eps = norm or (None, 0.0)
         rowwise.rope_and_store[len(qkv), triton.cdiv(all_heads, 16)](
-            qkv, positions, kv_rows, cos_sin, keys, values,
-            all_heads - 2 * kv_heads, kv_heads, head_size, page_size, 16, self._early, launch_pdl=self._early,
+            qkv, positions, kv_rows, cos_sin, keys, values, gains, eps,
+            all_heads - 2 * kv_heads, kv_heads, head_size, cos_sin.shape[1], page_size, 16, self._early,
+            launch_pdl=self._early,
         )  # fmt: skip
 
     def copy_pages(self, source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:

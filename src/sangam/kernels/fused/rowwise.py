@@ -93,42 +93,64 @@ def rope_and_store(
     cos_sin: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    gains: tl.tensor,
+    EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
+    ROTATED: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK_HEADS of a row's query, key and value heads, numbered in that order."""
+    """One program takes BLOCK_HEADS of a row's query, key and value heads, numbered in that order.
+
+    It holds a head as pairs of a low and a high dimension. Those past ROTATED turn by an angle of 0.
+    With `gains`, queries and keys are normed first.
+    """
     HALF: tl.constexpr = HEAD // 2
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, HALF)[None, :]
+    pairs, apart = dims, HALF
+    if ROTATED < HEAD:
+        turns = pairs < ROTATED // 2
+        dims = tl.where(turns, pairs, pairs + ROTATED // 2)
+        apart = tl.where(turns, ROTATED // 2, HALF - ROTATED // 2)
     exists = head < HEADS + 2 * KV_HEADS
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD + dims
     kv_row = tl.load(kv_rows + row).to(tl.int64)
-    angles = cos_sin + tl.load(positions + row) * HEAD + dims
-    cos = tl.load(angles).to(tl.float32)
-    sin = tl.load(angles + HALF).to(tl.float32)
+    angles = cos_sin + tl.load(positions + row) * ROTATED + pairs
+    if ROTATED < HEAD:
+        cos = tl.load(angles, turns, 1.0).to(tl.float32)
+        sin = tl.load(angles + ROTATED // 2, turns, 0.0).to(tl.float32)
+    else:
+        cos = tl.load(angles).to(tl.float32)
+        sin = tl.load(angles + HALF).to(tl.float32)
     await_inputs(EARLY)
     low = tl.load(source, exists, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, exists, 0.0).to(tl.float32)
+    high = tl.load(source + apart, exists, 0.0).to(tl.float32)
+    if gains is not None:
+        gain = gains + tl.where(head < HEADS, 0, HEAD) + dims
+        scale = 1 / tl.sqrt(tl.sum(low * low + high * high, 1)[:, None] / HEAD + EPS)
+        normed = head < HEADS + KV_HEADS
+        low = tl.where(normed, low * scale * tl.load(gain).to(tl.float32), low)
+        high = tl.where(normed, high * scale * tl.load(gain + apart).to(tl.float32), high)
 
     rotated_low = low * cos - high * sin
     rotated_high = high * cos + low * sin
     is_query = head < HEADS
     tl.store(source, rotated_low, is_query)
-    tl.store(source + HALF, rotated_high, is_query)
+    tl.store(source + apart, rotated_high, is_query)
 
     in_pool = ((kv_row // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + kv_row % PAGE) * HEAD + dims
     kv_head = tl.where(kv_row >= 0, head - HEADS, -1)  # counting the keys' heads, then the values'
     is_key = (kv_head >= 0) & (kv_head < KV_HEADS)
     tl.store(keys + in_pool, rotated_low, is_key)
-    tl.store(keys + in_pool + HALF, rotated_high, is_key)
+    tl.store(keys + in_pool + apart, rotated_high, is_key)
     is_value = (kv_head >= KV_HEADS) & exists
     tl.store(values + in_pool, tl.where(tl.abs(low) < float("inf"), low, 0.0), is_value)
-    tl.store(values + in_pool + HALF, tl.where(tl.abs(high) < float("inf"), high, 0.0), is_value)
+    tl.store(values + in_pool + apart, tl.where(tl.abs(high) < float("inf"), high, 0.0), is_value)
 
 
 @triton.jit(

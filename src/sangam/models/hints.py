@@ -1,0 +1,70 @@
+"""What some families leave out of config.json, and tell only by their tokenizer or their name."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sangam.core.errors import ConfigError
+from sangam.models.families import FAMILIES, Family
+from sangam.models.files import has_tokenizer, read_optional_json
+from sangam.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+def find_mask_id(folder: Path, family: Family) -> int:
+    config = read_optional_json(folder / "tokenizer_config.json")
+    named = config.get("mask_token") or read_optional_json(folder / "special_tokens_map.json").get(
+        "mask_token"
+    )
+    token = (named.get("content") if isinstance(named, dict) else named) or family.mask_token
+    for content, token_id in _added_tokens(folder, config):
+        if content == token and re.fullmatch("[0-9]{1,9}", str(token_id)):
+            return int(token_id)
+    if has_tokenizer(folder):
+        raise ConfigError(f"config.json lacks mask_token_id, and the tokenizer in {folder} lacks {token!r}")
+    return family.mask_id
+
+
+def _added_tokens(folder: Path, config: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Texts and ids, the most trusted first: SDAR's added_tokens.json disagrees with its other files."""
+    if isinstance(by_id := config.get("added_tokens_decoder"), dict):
+        yield from ((entry.get("content"), key) for key, entry in by_id.items() if isinstance(entry, dict))
+    if isinstance(listed := read_optional_json(folder / "tokenizer.json").get("added_tokens"), list):
+        yield from ((entry.get("content"), entry.get("id")) for entry in listed if isinstance(entry, dict))
+    yield from read_optional_json(folder / "added_tokens.json").items()
+
+
+def settle_attention(spec: ModelSpec, asked: str, names: Sequence[str], warn: bool) -> ModelSpec:
+    """`asked` is --attention. `names` are the model's own and then those of the folders above it."""
+    family = FAMILIES[spec.architecture]
+    blocks = [
+        block
+        for block in family.block_by_name.values() or [spec.causal_block]
+        if asked in ("auto", _kind(block))
+    ]
+    if not blocks:
+        raise ConfigError(
+            f"--attention {asked} does not suit {family.name}, whose attention is {_kind(spec.causal_block)}"
+        )
+    if len(blocks) == 1:
+        return replace(spec, causal_block=blocks[0])
+    for name in names:
+        named = [block for word, block in family.block_by_name.items() if word in name.lower()]
+        if len(named) == 1:
+            return replace(spec, causal_block=named[0])
+    if warn:
+        logger.warning(
+            "The model's name does not say whether it is %s, so its attention is taken to be %s. "
+            "--attention sets it.",
+            " or ".join(family.block_by_name),
+            _kind(blocks[0]),
+        )
+    return replace(spec, causal_block=blocks[0])
+
+
+def _kind(block: int | None) -> str:
+    return "full" if block is None else "block-causal"
