@@ -19,6 +19,7 @@ ON_THEIR_OWN = {
     "host_time": [],
     "router": [],
     "traces": [],
+    "front": [],
 }
 PARTS = (*THROUGH_A_SERVER, *ON_THEIR_OWN)
 

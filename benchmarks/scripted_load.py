@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 
 import aiohttp
 
 from sangam.cluster.members import CODEC
-from sangam.cluster.messages import PROTOCOL, Heartbeat, Hello, Ready
+from sangam.cluster.messages import PROTOCOL, Accepted, Heartbeat, Hello, Ready
 from sangam.cluster.wire import read_frame
 from sangam.core.messages import Command, Fetched, Started
 from sangam.core.passes import PassPlanner
 from sangam.core.room import Capacity
 from sangam.core.scheduler import Scheduler
+from sangam.core.timing import describe_step
 
 CAPACITY = Capacity(pages=860, page_size=128, seats=128, token_budget=4096, max_length=4096)
 # About ShareGPT's medians: 800 tokens of prompt, and 9 blocks of a canvas of 1,024.
@@ -27,15 +29,19 @@ REQUEST = {
 
 
 class ScriptedLoad:
-    def __init__(self) -> None:
-        self._tokens_per_pass = 1
+    def __init__(self, capacity: Capacity = CAPACITY) -> None:
+        self.tokens_per_pass = 1
+        self.step_seconds = 0.001  # without a pause, the front would read many steps at once
+        self.most_passes = 0  # in one step
+        self.accepted = asyncio.Event()
+        self._capacity = capacity
         self._counts: Counter[str] = Counter()
 
     async def serve(self, pipe) -> None:
         """Takes the workers to start, and then one round of load after another."""
-        workers = [asyncio.create_task(self._worker(*launch)) for launch in pipe.recv()]
+        workers = [asyncio.create_task(self.work(*launch)) for launch in pipe.recv()]
         while order := await asyncio.to_thread(pipe.recv):
-            url, clients, requests, self._tokens_per_pass = order
+            url, clients, requests, self.tokens_per_pass = order
             self._counts.clear()
             async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
                 await asyncio.gather(*(self._client(session, url, requests) for _ in range(clients)))
@@ -48,17 +54,19 @@ class ScriptedLoad:
                 body = await reply.read()
                 assert b'"length"' in body, body[-300:]
 
-    async def _worker(self, options, token: str) -> None:
+    async def work(self, options, token: str) -> None:
         reader, writer = await asyncio.open_connection(options.host, options.port)
         writer.write(CODEC.encode([Hello(PROTOCOL, token, options.role, launch=options.launch)]))
-        writer.write(CODEC.encode([Ready(CAPACITY, "cpu", "float32", "", "127.0.0.1", 0)]))
-        scheduler, commanded = Scheduler(CAPACITY, PassPlanner(shifted=False)), asyncio.Event()
+        writer.write(CODEC.encode([Ready(self._capacity, "cpu", "float32", "", "127.0.0.1", 0)]))
+        scheduler, commanded = Scheduler(self._capacity, PassPlanner(shifted=False)), asyncio.Event()
         stepping = asyncio.create_task(self._run_steps(scheduler, commanded, writer))
         with contextlib.suppress(ConnectionError):
             while True:
                 for message in await read_frame(reader, CODEC):
                     if isinstance(message, Command):
                         scheduler.handle(message)
+                    elif isinstance(message, Accepted):
+                        self.accepted.set()
                 commanded.set()
         stepping.cancel()
 
@@ -75,19 +83,22 @@ class ScriptedLoad:
 
         while await commanded.wait():
             report([Fetched(tenant.request, tenant.attempt, True) for tenant in scheduler.seat_fetches()])
+            began = time.monotonic()
             if (step := scheduler.plan()) is None:
                 commanded.clear()
                 continue
             report([Started(tenant.request, tenant.attempt) for tenant, _ in step.passes if tenant.hand_off])
             # Left to right, so that every pass gives the client something: the worst case.
             tokens = [
-                tenant.state.prompt[offset] if index < self._tokens_per_pass else -1
+                tenant.state.prompt[offset % len(tenant.state.prompt)] if index < self.tokens_per_pass else -1
                 for tenant, planned in step.passes
                 for index, offset in enumerate(planned.candidates)
             ]
             self._counts.update(passes=len(step.passes), turns=sum(done.prefill for _, done in step.passes))
-            report(scheduler.finish(step, tokens))
-            await asyncio.sleep(0.001)  # without it, the front would read many steps at once
+            self.most_passes = max(self.most_passes, len(step.passes))
+            reports, now = scheduler.finish(step, tokens), time.monotonic()
+            report([describe_step(scheduler, step, reports, now - began, now), *reports])
+            await asyncio.sleep(began + self.step_seconds - now)
 
 
 def run(pipe) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import logging
 import os
 import resource
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 import uvicorn
 from starlette.routing import Route
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from sangam.api.app import create_app
 from sangam.api.cors import allow_origins
@@ -31,6 +33,8 @@ _BACKLOG = 4096
 # Longer than clients and load balancers keep idle connections, so that they are the ones to close them.
 _KEEP_ALIVE_S = 75
 _OPEN_FILES = 65536
+_MAX_HEAD_BYTES = 2**16
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _LINGER_S = 5  # for clients to finish sending or reading, once a stopping server has no work left
 
 
@@ -54,11 +58,14 @@ def run_server(llm: AsyncLLM, options: ServerOptions) -> int:
     with _listen(options.host, options.port) as listener, contextlib.ExitStack() as files:
         config = uvicorn.Config(
             _assemble(llm, options, files),
+            http=_fastest_parser(),
+            h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
+            proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
@@ -103,6 +110,7 @@ async def _serve(llm: AsyncLLM, http: _HttpServer, listener: socket.socket, mode
             logger.info("Stopped while loading")
             os._exit(0)  # a normal exit would wait for the threads of a download
         starting.result()
+        _collect_garbage_rarely()
         logger.info("Serving %s at %s", model_name, url)
 
         await _signal_before(serving, signals)
@@ -166,6 +174,20 @@ def _listen(host: str, port: int) -> socket.socket:
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def _fastest_parser() -> type[asyncio.Protocol]:
+    try:
+        from sangam.api.fast_http import FastHttp
+    except ImportError:
+        return H11Protocol
+    return FastHttp
+
+
+def _collect_garbage_rarely() -> None:
+    """At the default pace, the collector walks the objects of every open request again and again."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _allow_many_connections() -> None:
