@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import gc
 import logging
 import os
@@ -21,6 +22,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from sangam.api.app import create_app
 from sangam.api.cors import allow_origins
 from sangam.api.metrics import Metrics
+from sangam.api.tokenizer_info import tokenizer_info
 from sangam.api.tracking import TrackRequests
 from sangam.async_llm import AsyncLLM
 from sangam.cluster.spool import LineSpool, Spool
@@ -49,6 +51,7 @@ class ServerOptions:
     allowed_origins: Sequence[str] = ()
     request_log: str | None = None
     timeline: str | None = None
+    tokenizer_info: bool = False
 
 
 def run_server(llm: AsyncLLM, options: ServerOptions) -> int:
@@ -85,6 +88,8 @@ def _assemble(llm: AsyncLLM, options: ServerOptions, files: contextlib.ExitStack
     metrics = Metrics(llm, spools)
     app = create_app(llm, options.model_name, options.api_key)
     app.add_route("/metrics", metrics.serve, ["GET"])
+    if options.tokenizer_info:
+        app.add_route("/tokenizer_info", functools.partial(tokenizer_info, llm), ["GET"])
     routes = [route.path for route in app.routes if isinstance(route, Route)]
     return TrackRequests(allow_origins(app, options.allowed_origins), routes, metrics, log)
 

@@ -25,6 +25,7 @@ from sangam.core.errors import ConfigError
 )
 @click.option("--request-log", metavar="FILE", help="Append a JSON line, without text, for each generation.")
 @click.option("--timeline", metavar="FILE", help="Write every worker's steps, for Perfetto.")
+@click.option("--enable-tokenizer-info-endpoint", is_flag=True, help="Serve /tokenizer_info, for lm-eval.")
 def serve(
     model: str,
     host: str,
@@ -34,6 +35,7 @@ def serve(
     allowed_origins: tuple[str, ...],
     request_log: str | None,
     timeline: str | None,
+    enable_tokenizer_info_endpoint: bool,
     **options: Any,
 ) -> None:
     """Serve MODEL over an OpenAI-compatible API.
@@ -62,5 +64,6 @@ def serve(
         allowed_origins=parse_origins(allowed_origins),
         request_log=request_log,
         timeline=timeline,
+        tokenizer_info=enable_tokenizer_info_endpoint,
     )
     raise SystemExit(run_server(llm, server))

@@ -52,6 +52,7 @@ class Tokenizer:
         source = files.read_chat_template(folder, config)
         if source is None and all(token in vocab for token in CHATML_TOKENS):
             source = CHATML_TEMPLATE
+        self.chat_template = source
         self._template = None if source is None else ChatTemplate(source, self.named_tokens)
 
     def token_id(self, token: str) -> int | None:
