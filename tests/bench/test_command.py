@@ -78,7 +78,7 @@ def test_a_sweep_writes_its_three_files(bench, trace, tmp_path):
     files = {kind: tmp_path / f"out.{kind}" for kind in ("json", "csv", "html")}
     flags = [word for kind, path in files.items() for word in (f"--output-{kind}", path)]
     done = bench("--trace", trace("0,20,32\n1,30,32\n"), "--rates", "40,20", "--latency-target", 200, *flags)
-    assert "Highest rate  40 requests/s" in done.stdout
+    assert "Highest rate  40 requests/s, the highest tried" in done.stdout
     assert done.stderr.count("Warming up") == 1
     sweep = json.loads(files["json"].read_text())
     assert (sweep["version"], sweep["max_rate"]) == (1, 40)

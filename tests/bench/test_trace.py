@@ -38,6 +38,8 @@ SAVED_FORMS = {
     + PLAIN.replace(",", " | ").replace("\n", " |\n|---|---|---|\n| ", 1).replace("2\n", "2 |\n| "),
     "each line in one cell": "".join(f'"{line}"\n' for line in PLAIN.splitlines()),
     "a title that lists the columns": "Columns: arrival_s, prompt_tokens, output_tokens\n\n" + PLAIN,
+    "totals with a time": "task," + HEADER + "sum,0.25,2121,252\nsum,1.5,800,88\nTotal,1.75,2921,340\n",
+    "requests labelled like totals": "task," + HEADER + "sum,0.25,2121,252\nsum,1.5,800,88\n",
     "out of order": HEADER + "1.5,800,88\n0.25,2121,252\n",
 }
 

@@ -64,6 +64,7 @@ class Sweep:
         lines = self.first.description()
         if target := self.first.target:
             found = "none of those tried" if self.max_rate is None else f"{self.max_rate:g} requests/s"
+            found += ", the highest tried" if self.max_rate == max(self.runs) else ""
             lines += [("Target", str(target)), ("Highest rate", found)]
         return lines
 

@@ -51,6 +51,7 @@ class Sheet:
     columns: dict[str, Column]  # by role
     separator: str = ","
     summaries: list[int] = field(default_factory=list)  # the lines of totals, which are left out
+    labelled_total: int | None = None  # the last line that says "Total", yet could be a request
 
 
 def key(name: str) -> str:

@@ -83,9 +83,10 @@ def _keep(sheet: Sheet, wanted: Sequence[bool]) -> tuple[Sheet, list[int]]:
 
 
 def _ends_in_sums(sheet: Sheet) -> bool:
-    """A row of totals may have no label. Without a time, nothing else tells it from a request."""
+    """A row of totals may have no label, or sum the times too. Then only arithmetic gives it away."""
     time = sheet.columns.get("arrival_s")
-    if len(sheet.lines) <= _ROWS_TO_TELL_A_SUM or (time and time.cells[-1]):
+    labelled = sheet.lines[-1:] == [sheet.labelled_total]
+    if not labelled and (len(sheet.lines) <= _ROWS_TO_TELL_A_SUM or (time and time.cells[-1])):
         return False
 
     def is_summed(cells: list[str]) -> bool:

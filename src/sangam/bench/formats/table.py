@@ -49,9 +49,11 @@ def read_table(text: str) -> Sheet:
         # Files joined end to end repeat their header.
         if not cells[prompt_place][:1].isdigit() and key(cells[prompt_place]) == key(header[prompt_place]):
             continue
-        if not first[0].isdigit() and _SUMMARY.match(first) and _lacks_a_request(cells, places):
-            sheet.summaries.append(line)
-            continue
+        if not first[0].isdigit() and _SUMMARY.match(first):
+            if _lacks_a_request(cells, places):
+                sheet.summaries.append(line)
+                continue
+            sheet.labelled_total = line
         sheet.lines.append(line)
         for append, place in wanted:
             append(cells[place])
