@@ -64,18 +64,18 @@ class Client:
         _allow_many_sockets()
         # A cap would hide the very queueing that is being measured. Connections are not reused,
         # because a server may close an idle one just as a request is written to it.
-        self._session = aiohttp.ClientSession(
+        self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self._settings.timeout, ceil_threshold=float("inf")),
             headers=self._headers,
         )
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self.session.close()
 
     async def meet(self, probe: Request) -> None:
         """Learns the model, and tries `probe` on a server other than Sangam until it takes a form of it."""
-        self.model = await self._find_model()
+        self.model = await self.find_model()
         if self.model.vocab_size:
             self.dialect = sangam_dialect(self._endpoint, self.model.vocab_size)
         else:
@@ -95,7 +95,7 @@ class Client:
         body = {"model": self.model.id, **dialect.body(request, self._prompts), **self._settings.extra_body}
         content = msgspec.json.encode({name: value for name, value in body.items() if value is not None})
         try:
-            async with self._session.post(
+            async with self.session.post(
                 self.url + ROUTES[dialect.endpoint], data=content, allow_redirects=False
             ) as response:
                 return read_reply(response.status, response.reason, await response.read(), request)
@@ -104,7 +104,7 @@ class Client:
                 return Failure(f"timed out: no reply within {self._settings.timeout:g} s", status=_TIMED_OUT)
             return Failure(f"connection failed: {_describe(error)}")
 
-    async def _find_model(self) -> Model:
+    async def find_model(self) -> Model:
         wanted, listed = self._settings.model, await self._list_models()
         if isinstance(listed, str):
             if wanted is None:
@@ -122,7 +122,7 @@ class Client:
         """By id, or else why there are none."""
         patience_s = min(self._settings.timeout or _FIRST_CONTACT_TIMEOUT_S, _FIRST_CONTACT_TIMEOUT_S)
         try:
-            async with self._session.get(
+            async with self.session.get(
                 f"{self.url}/models", timeout=aiohttp.ClientTimeout(total=patience_s), allow_redirects=False
             ) as response:
                 content = await response.read()

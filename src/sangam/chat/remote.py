@@ -7,15 +7,16 @@ from typing import Any
 
 import aiohttp
 
-from sangam.bench.client import Client, connect
+from sangam.bench.client import Client, Model
+from sangam.bench.settings import BenchSettings
 from sangam.chat.backends import Backend, Event, Messages
-from sangam.core.errors import RequestError, SangamError, UnavailableError
+from sangam.core.errors import ConfigError, RequestError, SangamError, UnavailableError
 
 
 class _Remote:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, model: Model) -> None:
         self._client = client
-        self.name, self.max_length = client.model.id, client.model.max_model_len
+        self.name, self.max_length = model.id, model.max_length
 
     async def count_tokens(self, messages: Messages) -> int:
         async with self._post("/tokenize", {"messages": messages}) as response:
@@ -36,7 +37,7 @@ class _Remote:
 
     @asynccontextmanager
     async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = self._client.url
+        url = self._client.url.removesuffix("/v1")
         try:
             async with self._client.session.post(url + path, json=body, allow_redirects=False) as response:
                 if response.status != 200:
@@ -60,5 +61,8 @@ async def _refusal(response: aiohttp.ClientResponse) -> SangamError:
 
 @asynccontextmanager
 async def remote(url: str, api_key: str | None) -> AsyncIterator[Backend]:
-    async with connect(url, api_key, seed=0, extra_body={}) as client:
-        yield _Remote(client)
+    client = Client(BenchSettings(url=url, api_key=api_key))
+    async with client:
+        if not (model := await client.find_model()).vocab_size:
+            raise ConfigError(f"{client.url} is not a Sangam server")
+        yield _Remote(client, model)
