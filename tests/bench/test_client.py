@@ -124,6 +124,17 @@ def test_a_stalled_client_counts_its_delay_as_latency():
     assert late.latency_s >= late.late_s >= 0.15
 
 
+def test_a_client_that_falls_behind_says_so(monkeypatch):
+    monkeypatch.setattr(progress, "LINE_INTERVAL_S", 0.001)
+    stalls = [0.5]
+
+    def slow_log(line):
+        time.sleep(stalls.pop() if "sent" in line and stalls else 0)
+
+    report = bench_against(lambda *_: asyncio.sleep(0), slow_log, rate=40, requests=4)
+    assert "s late on average, which counts as latency" in report.notes[-1]
+
+
 def test_a_timeout_fails_the_slow_request_alone():
     async def hang_on_the_second(number, request):
         await asyncio.sleep(60 if number == 1 else 0)
