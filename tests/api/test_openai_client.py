@@ -97,3 +97,7 @@ def test_models(client):
     with pytest.raises(openai.NotFoundError) as caught:
         client.chat.completions.create(model="owner/other", messages=STORY)
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+def test_tokenizer_info_is_off_unless_asked_for_since_it_changes_what_lm_eval_does(demo):
+    assert demo.client.get("/tokenizer_info").status_code == 404

@@ -5,7 +5,8 @@ from servers import Server
 @pytest.fixture(scope="session")
 def server():
     """Its context is short enough for a few turns to fill it."""
-    with Server("--api-key", "clé", "--max-model-len", 256, "--page-size", 16) as server:
+    sizes = ("--max-model-len", 256, "--page-size", 16)
+    with Server("--api-key", "clé", "--enable-tokenizer-info-endpoint", *sizes) as server:
         server.key = "clé"
         server.client.headers = {"Authorization": f"Bearer {server.key}".encode()}
         yield server

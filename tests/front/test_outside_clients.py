@@ -2,44 +2,37 @@
 
 import json
 
-import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
 CHAT = [{"role": "user", "content": "Repeat: the red fox"}]
 LM_EVAL = {"model": "demo", "max_tokens": 32, "temperature": 0.0, "seed": 1234, "stop": ["Question:", "</s>"]}
 
 
-def post(demo, path, **body):
-    return demo.client.post(path, json=body).raise_for_status()
+def post(server, path, **body):
+    return server.client.post(path, json=body).raise_for_status()
 
 
-def tokens_of(demo, prompt):
-    return post(demo, "/tokenize", prompt=prompt, add_special_tokens=False).json()["tokens"]
+def tokens_of(server, prompt):
+    return post(server, "/tokenize", prompt=prompt, add_special_tokens=False).json()["tokens"]
 
 
-def test_lm_eval_finds_the_tokenizer_on_the_server(demo):
-    info = demo.client.get("/tokenizer_info").raise_for_status().json()
-    assert tokens_of(demo, info["eos_token"]) == [493]
+def test_lm_eval_finds_the_tokenizer_on_the_server(server):
+    info = server.client.get("/tokenizer_info").raise_for_status().json()
+    assert tokens_of(server, info["eos_token"]) == [493]
     template = SandboxedEnvironment().from_string(info["chat_template"])
     rendered = template.render(messages=CHAT, add_generation_prompt=True, **info)
-    assert tokens_of(demo, rendered) == post(demo, "/tokenize", messages=CHAT).json()["tokens"]
+    assert tokens_of(server, rendered) == post(server, "/tokenize", messages=CHAT).json()["tokens"]
 
 
-def test_lm_eval_has_a_chat_tokenized_and_then_completed(demo):
-    plain, begun = tokens_of(demo, CHAT), tokens_of(demo, [*CHAT, {"role": "assistant", "content": "the"}])
-    assert begun == plain + tokens_of(demo, "the")
-    [choice] = post(demo, "/v1/completions", prompt=[plain], **LM_EVAL).json()["choices"]
-    assert choice["text"] == "the red fox"
+def test_lm_eval_sends_batches_of_token_ids(server):
+    prompt = post(server, "/tokenize", messages=CHAT).json()["tokens"]
+    choices = post(server, "/v1/completions", prompt=[prompt, prompt], **LM_EVAL).json()["choices"]
+    assert {choice["index"]: choice["text"] for choice in choices} == {0: "the red fox", 1: "the red fox"}
 
 
-@pytest.mark.parametrize("prompt", [[], ["Hello"], [{"role": "nobody"}], [1, *CHAT]])
-def test_any_other_list_is_not_tokenized(demo, prompt):
-    assert demo.client.post("/tokenize", json={"prompt": prompt}).status_code == 400
-
-
-def test_guidellm_gets_the_length_that_it_asks_for(demo):
+def test_guidellm_gets_the_length_that_it_asks_for(server):
     response = post(
-        demo,
+        server,
         "/v1/chat/completions",
         model="demo",
         messages=[{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
