@@ -12,6 +12,7 @@ from sangam.resolving import Limits, resolve
 from sangam.text.grammar import Grammars
 from sangam.text.prompts import PromptEncoder
 from sangam.text.schemas import grammar_of_format
+from sangam.text.trial import fault_of
 from sangam.text.vocabulary import Vocabulary
 
 
@@ -68,6 +69,8 @@ class Planner:
             self._require_tokenizer(name)
             if not self._vocabulary.stop_ids:
                 raise RequestError(f"`{name}` needs a stop token, and this model has none", name)
+            if fault := fault_of(grammar):
+                raise RequestError(f"`{name}` cannot be enforced: {fault}", name)
             self._grammars.check(grammar, name)
         return grammar
 

@@ -16,7 +16,7 @@ from sangam.core.rules import Commit
 from sangam.core.scheduler import Tenant
 from sangam.core.state import MASKED, pinned
 from sangam.engine.packing import to_device
-from sangam.text.grammar import cause_of
+from sangam.text.trial import cause_of
 
 
 class Guide:

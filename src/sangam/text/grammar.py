@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sangam.core.errors import RequestError
 from sangam.text.tokenizer import Tokenizer
+from sangam.text.trial import cause_of
 from sangam.text.vocabulary import Vocabulary
 
 _KEPT = 128  # compiled grammars
@@ -49,11 +50,6 @@ class Grammars:
             if self._tokens is None:
                 self._tokens = LLTokenizer(TokenizerWrapper(_Spelling(self._vocabulary())))
             return self._tokens
-
-
-def cause_of(matcher: LLMatcher) -> str:
-    """The rest of llguidance's message quotes the whole grammar."""
-    return matcher.get_error().strip().partition("\n")[0][:300] or "it allows no token here"
 
 
 class _Spelling:

@@ -1,0 +1,67 @@
+"""Compiles a user's grammar in a throw-away process, before the server's own processes touch it.
+
+The compiler is native code that recurses along a grammar's rules, so a long chain of them kills its process.
+This file is also that process's script, and imports nothing of Sangam's.
+"""
+
+import contextlib
+import functools
+import random
+import resource
+import subprocess
+import sys
+import threading
+
+from llguidance import LLMatcher, LLTokenizer
+
+MAX_CPU_S = 2
+MAX_MEMORY_BYTES = 2**30
+_STACK_BYTES = 2**20  # less than any thread that compiles it afterwards has
+_BYTES_WRITTEN = 256
+
+
+@functools.lru_cache(128)
+def fault_of(grammar: str) -> str | None:
+    """Why the grammar cannot be used, if it cannot."""
+    command = [sys.executable, "-P", __file__]
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, start_new_session=True)
+    if trial.returncode < 0:
+        return f"it is too deep, or takes more than {MAX_CPU_S} s or {MAX_MEMORY_BYTES >> 20} MiB to compile"
+    trial.check_returncode()
+    return trial.stdout.decode() or None
+
+
+def cause_of(matcher: LLMatcher) -> str:
+    """The rest of llguidance's message quotes the whole grammar."""
+    return matcher.get_error().strip().partition("\n")[0][:300] or "it allows no token here"
+
+
+def _try(grammar: str) -> None:
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar), log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_error() or _is_too_much_to_follow(matcher):
+        sys.stdout.buffer.write(cause_of(matcher).encode())
+
+
+def _is_too_much_to_follow(matcher: LLMatcher) -> bool:
+    """Writes the start of one reply, since a grammar that forces millions of bytes would stall a worker."""
+    draw = random.Random(0)
+    for _ in range(_BYTES_WRITTEN):
+        matcher.compute_ff_bytes()
+        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
+        if not (allowed and matcher.consume_token(draw.choice(allowed))):
+            break
+    return "too many" in matcher.get_error().partition("\n")[0].lower()
+
+
+def _main() -> None:
+    limits = {resource.RLIMIT_CPU: MAX_CPU_S, resource.RLIMIT_DATA: MAX_MEMORY_BYTES, resource.RLIMIT_CORE: 0}
+    for kind, most in limits.items():
+        with contextlib.suppress(ValueError, OSError):  # it is lower already
+            resource.setrlimit(kind, (most, most))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_try, args=(sys.stdin.buffer.read().decode(),)).start()
+
+
+if __name__ == "__main__":
+    _main()
