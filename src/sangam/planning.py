@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from sangam.core.errors import RequestError
 from sangam.core.state import MASKED
@@ -44,6 +45,8 @@ class Planner:
         grammar = None
         if params.grammar is not None or params.response_format is not None:
             grammar = await asyncio.get_running_loop().run_in_executor(self._compiler, self._grammar, params)
+        if params.stop and grammar is not None and params.grammar is None:  # it would cut the JSON short
+            params = replace(params, stop=())
         suffix: list[int] = []
         if params.suffix:
             [suffix] = await self._encoder.encode([params.suffix], self._limits.max_length, "suffix")

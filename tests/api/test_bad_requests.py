@@ -57,7 +57,10 @@ BAD_CHAT_FIELDS = [
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
     ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
     ({"guided_grammar": "root ::= " + "(" * 5000}, "guided_grammar"),
-    ({"grammar": "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15000)) + 'r15000: "a"'}, "grammar"),
+    (
+        {"grammar": "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15000)) + 'r15000: "a"'},
+        "grammar",
+    ),
     ({"grammar": 'start: ("x" | "y") "a"{1000000}'}, "grammar"),
     ({"grammar": "start: <[495]>"}, "grammar"),
     ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs"),

@@ -92,6 +92,14 @@ def test_a_call_and_its_result_can_be_sent_back(ask, demo):
     assert '{"name": "rest", "arguments": {}}' in prompt and "rested" in prompt
 
 
+def test_a_stop_string_cannot_spoil_json(ask):
+    fields = {"stop": ",", "max_tokens": 32}
+    Pet.model_validate_json(ask.say("Hello", response_format=FORMAT, **fields))
+    Pet.model_validate_json(ask.say("Hello", guided_json=SCHEMA, **fields))
+    message = ask.chat("Hello", tools=[ADOPT], tool_choice=ADOPT, **fields).choices[0].message
+    Pet.model_validate_json(message.tool_calls[0].function.arguments)
+
+
 def test_a_call_that_is_cut_short_is_no_call(ask):
     [cut] = ask.chat("Hello", tools=[ADOPT], tool_choice="required", max_tokens=20).choices
     assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)

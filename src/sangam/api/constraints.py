@@ -10,6 +10,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from sangam.api.fields import require_kind
 from sangam.core.errors import RequestError
+from sangam.params import SamplingParams
 from sangam.text.checks import check_unicode, quote
 from sangam.text.schemas import MAX_SCHEMA_CHARS, json_rule, rule_of_format
 from sangam.text.tools import ToolUse, plan_tool_use
@@ -54,6 +55,9 @@ def apply_constraints(given: dict[str, Any], origins: dict[str, str]) -> ToolUse
         given["grammar"], origins["grammar"] = tool_use.grammar, "tools"
     elif asked:
         given["grammar"], origins["grammar"] = value if rule is None else f"start: {rule}", param
+    if kind in ("format", "json") or (tool_use and not tool_use.after_text):
+        SamplingParams(stop=given.get("stop"))  # checked, but not obeyed: it would cut the JSON short
+        given["stop"] = ()
     return tool_use
 
 
