@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -30,6 +30,7 @@ _STATES = ("starting", "ready", "draining", "dead")
 
 class Metrics:
     def __init__(self, llm: AsyncLLM, spools: Sequence[Spool]) -> None:
+        disable_created_metrics()  # a series for each, which nothing reads
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_ClusterCollector(llm, spools))
