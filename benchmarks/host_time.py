@@ -50,8 +50,8 @@ def step_cost(spec, batch: int, waiting: int) -> tuple[float, float]:
         rows = _padded(sum(len(planned.rows) for _, planned in step.passes))
         candidates = _padded(sum(len(planned.candidates) for _, planned in step.passes))
         if (rows, candidates) not in tables:
-            trunk = TrunkBatch(rows, batch, kernels, sequences)
-            tables[rows, candidates] = trunk, HeadBatch(candidates, batch, kernels, sequences, spec.shifted)
+            trunk = TrunkBatch(rows, batch, kernels, sequences, spec)
+            tables[rows, candidates] = trunk, HeadBatch(candidates, batch, kernels, sequences, spec)
         for table in tables[rows, candidates]:
             table.fill(step)
         planning = time.thread_time() - began

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -62,10 +63,17 @@ class Engine:
             self.loaded.capacity, PassPlanner(self.spec.shifted, settings.forced_commits)
         )
         self.states = {}
+        self.steps = []  # the rows of each step's prefills, by request
         self.scores = defaultdict(dict)  # by request and offset
         overlap = device == "cuda" if overlap is None else overlap
-        self.loop = WorkerLoop(self.scheduler, self.loaded.runner, NoTransfers(), self._record, overlap)
+        self.loop = WorkerLoop(self.scheduler, self, NoTransfers(), self._record, overlap)
         self.loop.commands.put(Keep("all"))
+
+    def launch(self, step, after_kv):
+        self.steps.append(
+            {tenant.request: planned.rows for tenant, planned in step.passes if planned.prefill}
+        )
+        return self.loaded.runner.launch(step, after_kv)
 
     def _record(self, reports):
         for report in reports:
@@ -100,14 +108,15 @@ class Engine:
 
 def all_logits(runner, ids):
     """The raw output rows for a sequence, from the same packed forward that serves requests."""
-    state = RequestState.begin([], Decoding(gen_length=len(ids), max_tokens=1, block_length=len(ids)))
+    block = runner.model.spec.causal_block
+    state = RequestState.begin([], Decoding(len(ids), 1, block or len(ids), causal=block is not None))
     state.canvas = list(ids)
     pages = list(range(-(-len(ids) // runner.sequences.kv.page_size)))
     tenant = Tenant(0, 0, state, Need.of(state), slot=0, pages=pages)
     step = Step(0, [(tenant, Pass(0, True, range(len(ids)), len(ids), list(range(len(ids))), Commit()))])
     model, sequences = runner.model, runner.sequences
-    trunk = TrunkBatch(len(ids), 1, model.kernels, sequences)
-    head = HeadBatch(len(ids), 1, model.kernels, sequences, shifted=False)
+    trunk = TrunkBatch(len(ids), 1, model.kernels, sequences, model.spec)
+    head = HeadBatch(len(ids), 1, model.kernels, sequences, replace(model.spec, shifted=False))
     trunk.fill(step)
     head.fill(step)
     model.trunk(sequences.tokens, trunk.rows, sequences.kv)

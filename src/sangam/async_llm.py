@@ -13,6 +13,7 @@ from sangam.cluster.cluster import Cluster
 from sangam.core.errors import ConfigError, RequestError, UnavailableError
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
+from sangam.models.spec import NO_MASK, ModelSpec
 from sangam.params import SamplingParams, in_terms_of_flags
 from sangam.planning import Planner
 from sangam.replies import Choice, Plan, Reply, Submission, gather_or_cancel
@@ -41,7 +42,7 @@ class _Loaded:
     encoder: PromptEncoder
     grammars: Grammars
     cluster: Cluster
-    shifted: bool
+    spec: ModelSpec
 
 
 class AsyncLLM:
@@ -98,9 +99,7 @@ class AsyncLLM:
             cluster = Cluster(self.settings, checkpoint, vocabulary.token_limit, self.activity)
             grammars = Grammars(lambda: vocabulary)
             grammars.prepare()
-            self._loaded = _Loaded(
-                vocabulary, PromptEncoder(vocabulary), grammars, cluster, checkpoint.spec.shifted
-            )
+            self._loaded = _Loaded(vocabulary, PromptEncoder(vocabulary), grammars, cluster, checkpoint.spec)
 
     async def start(self) -> None:
         """Return once the workers can answer."""
@@ -240,7 +239,11 @@ class AsyncLLM:
             max_default_gen_length=self._max_default_gen_length,
             stop_ids=loaded.vocabulary.stop_ids,
             token_limit=loaded.vocabulary.token_limit,
-            shifted=loaded.shifted,
+            shifted=loaded.spec.shifted,
+            causal_block=loaded.spec.causal_block,
+            sub_block=loaded.spec.sub_block,
+            has_mask=loaded.spec.mask_id != NO_MASK,
+            prefix_caching=self.settings.enable_prefix_caching,
         )
         try:
             resolve(self.defaults, 1, limits)

@@ -40,7 +40,9 @@ class SamplingParams:
     gen_length: int | None = _param(
         "Canvas size, rounded up to whole blocks. By default max_tokens, or 256, as far as fits.", (1, 2**17)
     )
-    block_length: int | None = _param("Positions unmasked together; 32 by default.", (1, 2**17))
+    block_length: int | None = _param(
+        "Positions unmasked together; 32 by default, or a block-causal model's own.", (1, 2**17)
+    )
     cache: Cache | None = _param("Which KV is reused between passes; dual by default.")
     refresh_interval: int | None = _param("Passes between the refreshes of dkv; 8 by default.", (1, 16384))
     suffix_window: int | None = _param("Lossy: attend to only this many masks beyond the block.", (0, 2**17))
@@ -80,6 +82,9 @@ class SamplingParams:
     )
     diffusing: bool | None = _param("A stream shows the whole text after each pass, masks included.")
     priority: int | None = _param("Lower goes first; 0 by default.", (-(2**63), 2**63 - 1))
+    cache_salt: str | None = _param(
+        "Share cached prefixes only with this salt's requests.", (0, 256), flag=False
+    )
     n: int | None = _param("Replies to each prompt.", (1, 128), flag=False)
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from sangam.cluster.generation import Generation, Update
 from sangam.core.decoding import Decoding, FinishReason, TokenScore
 from sangam.core.state import MASKED
 from sangam.core.timing import Timings
+from sangam.models.spec import NO_MASK
 from sangam.params import SamplingParams
 from sangam.text.detokenizer import Detokenizer
 from sangam.text.infill import Gaps
@@ -27,6 +28,7 @@ class Reply:
     finish_reason: FinishReason | None  # None until a stream's last piece
     forward_passes: int  # so far
     prompt_tokens: int = 0  # with those of a suffix, or of an infill's given text
+    cached_tokens: int = field(default=0, compare=False)  # those of them found in the prefix cache
     logprobs: list[TokenScore] | None = None  # for each of `token_ids`, if asked for
     gaps: list[str] | None = None  # what filled each gap of an infill, on its last piece
     # With `diffusing`, what follows the final tokens so far. None is a mask.
@@ -101,7 +103,8 @@ class Choice:
                 kept, finish_reason, draft = used, "stop", draft and []
                 self.cancel()
             if draft is not None and finish_reason is None:
-                mask = tokenizer.decode([self._vocabulary.mask_id])
+                mask_id = self._vocabulary.mask_id
+                mask = "" if mask_id == NO_MASK else tokenizer.decode([mask_id])
                 draft_text = self._detokenizer.preview(
                     [score.token_id if score else None for score in draft], mask
                 )
@@ -118,6 +121,7 @@ class Choice:
             finish_reason=finish_reason,
             forward_passes=update.forward_passes,
             prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.generation.cached_tokens,
             logprobs=update.scores and update.scores[:kept],
             gaps=gaps,
             draft=draft,

@@ -1,7 +1,7 @@
 """From what a request asks for and what the model allows to how each of its choices is decoded."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -27,6 +27,10 @@ class Limits:
     stop_ids: tuple[int, ...]
     token_limit: int = 2**31
     shifted: bool = False
+    causal_block: int | None = None
+    sub_block: int | None = None
+    has_mask: bool = True
+    prefix_caching: bool = True
 
 
 def resolve(
@@ -45,7 +49,12 @@ def resolve(
     """
     if prompt_length == 0:
         raise RequestError("the prompt is empty", prompt_param)
-    block = params.block_length or DEFAULT_BLOCK_LENGTH
+    block = params.block_length or limits.causal_block or DEFAULT_BLOCK_LENGTH
+    if limits.causal_block is not None and (infill or suffix):
+        name = "infill" if infill else "suffix"
+        raise RequestError(f"`{name}` needs full attention, and this model cannot see past its block", name)
+    causal = _block_causal(params, prompt_length, block, limits)
+    lead = causal.get("lead", 0)
     max_tokens = params.max_completion_tokens or params.max_tokens
     stop_ids = (*(() if params.ignore_eos else limits.stop_ids), *(params.stop_token_ids or ()))
     room = limits.max_length - prompt_length - len(suffix)
@@ -60,10 +69,10 @@ def resolve(
         canvas, template, stop_ids = len(infill), tuple(infill), ()  # the given text must all come
     else:
         # A gap is not rounded, or the part of it that is returned would not meet the suffix.
-        canvas = _canvas_size(params, max_tokens, 1 if suffix else block, room, limits)
+        canvas = _canvas_size(params, max_tokens, 1 if suffix else block, lead, room, limits)
         template = (*[MASKED] * canvas, *suffix) if suffix else ()
     if canvas > room:
-        least = 1 if suffix else block
+        least = 1 if suffix else block - lead
         at_fault = "gen_length" if room >= least else "block_length" if room >= DEFAULT_BLOCK_LENGTH else None
         at_fault = None if infill else at_fault
         raise RequestError(
@@ -76,11 +85,11 @@ def resolve(
 
     values = {name: value for name, value in params.given().items() if name in _DECODING_FIELDS}
     values.update(
-        _sampling(params, limits),
+        _sampling(params, limits) | causal,
         gen_length=canvas + len(suffix),
         max_tokens=min(canvas, max_tokens or canvas),
         block_length=block,
-        steps=params.steps and max(params.steps, -(-canvas // block)),
+        steps=params.steps and max(params.steps, -(-(canvas + lead) // block)),
         opening_refreshes=1 if limits.shifted else 2,
         stop_ids=stop_ids,
         grammar=grammar,
@@ -98,14 +107,34 @@ def resolve(
     ]
 
 
-def _canvas_size(params: SamplingParams, max_tokens: int | None, unit: int, room: int, limits: Limits) -> int:
-    if params.gen_length is not None:
-        return -(-params.gen_length // unit) * unit
-    wanted = -(-(max_tokens or DEFAULT_MAX_TOKENS) // unit)
-    return max(1, min(wanted, min(room, limits.max_default_gen_length) // unit)) * unit
+def _canvas_size(
+    params: SamplingParams, max_tokens: int | None, unit: int, lead: int, room: int, limits: Limits
+) -> int:
+    """With the `lead` tokens before it, the canvas is a multiple of `unit`."""
+    wanted = -(-((params.gen_length or max_tokens or DEFAULT_MAX_TOKENS) + lead) // unit)
+    if params.gen_length is None:
+        allowed = (limits.max_default_gen_length + lead + (unit - 1 if lead else 0)) // unit
+        wanted = max(1, min(wanted, allowed, (room + lead) // unit))
+    return wanted * unit - lead
 
 
-def _sampling(params: SamplingParams, limits: Limits) -> Mapping[str, Any]:
+def _block_causal(params: SamplingParams, prompt_length: int, block: int, limits: Limits) -> dict[str, Any]:
+    """The fields of `Decoding` that such a model sets. Lossy caches would save it nothing."""
+    if limits.causal_block is None:
+        return {"cache_salt": None}
+    if block != 1 and not limits.has_mask:
+        raise RequestError("`block_length` must be 1, since this model has no mask token", "block_length")
+    return {
+        "causal": True,
+        "lead": prompt_length % block,
+        "sub_block": limits.sub_block if params.steps is None else None,
+        "cache_salt": (params.cache_salt or "") if limits.prefix_caching else None,
+        "suffix_window": None,
+        "reuse_prompt": False,
+    }
+
+
+def _sampling(params: SamplingParams, limits: Limits) -> dict[str, Any]:
     bias = params.logit_bias or {}
     for name, ids in (("logit_bias", bias), ("stop_token_ids", params.stop_token_ids or ())):
         if ids and (highest := max(map(int, ids))) >= limits.token_limit:

@@ -5,6 +5,7 @@ from functools import partial
 
 from core.fake_model import undisturbed
 from core.fake_worker import POISON, FakeWorker, PoisonedError, room_left, whole_room
+from core.generators import fitted
 
 from sangam.core.messages import Fetched
 from sangam.core.room import Room
@@ -27,7 +28,7 @@ class FakeCluster:
         self.router.add_worker(id, role, host, capacity)
 
     def submit(self, prompt, decoding):
-        request = len(self.states)
+        request, decoding = len(self.states), fitted(prompt, decoding)
         self.states[request] = RequestState.begin(prompt, decoding)
         self.expected[request] = undisturbed(prompt, decoding, self._planner)
         self.router.submit(request, self.states[request])

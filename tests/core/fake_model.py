@@ -7,17 +7,34 @@ from sangam.core.state import MASKED, RequestState, first_canvas, pinned
 VOCABULARY = 23
 
 
+def attend_to_all(planned, ids, kv, kv_rows, block):
+    seen = (
+        ids[position] if position in planned.rows else kv[kv_rows[position]]
+        for position in range(planned.keys)
+    )
+    context = hash((tuple(seen), planned.number))
+    for position in planned.rows:
+        kv[kv_rows[position]] = hash((context, position))
+    return context
+
+
+def attend_by_blocks(planned, ids, kv, kv_rows, block):
+    """Every entry that the pass does not write must be the exact one."""
+    assert planned.keys % block == 0
+    for position in range(planned.keys):
+        exact = hash((position, block, *ids[: (position // block + 1) * block]))
+        if position in planned.rows:
+            kv[kv_rows[position]] = exact
+        assert kv[kv_rows[position]] == exact
+    return hash((planned.number, *ids[: planned.keys]))
+
+
 def run_pass(planned, state, tokens, kv, kv_rows):
     """Update `tokens` and `kv` as a device would, and return a token or -1 for each candidate."""
     prompt_length = len(state.prompt)
     ids = state.prompt + first_canvas(state.decoding) if planned.rebuilds else tokens
-    seen = tuple(
-        max(ids[position], MASKED) if position in planned.rows else kv[kv_rows[position]]
-        for position in range(planned.keys)
-    )
-    context = hash((seen, planned.number))
-    for position in planned.rows:
-        kv[kv_rows[position]] = hash((context, position))
+    attend = attend_by_blocks if state.decoding.causal else attend_to_all
+    context = attend(planned, [max(token, MASKED) for token in ids], kv, kv_rows, state.decoding.block_length)
 
     commit = planned.commit
     by_confidence = commit.threshold < math.inf or commit.factor > 0
@@ -38,6 +55,8 @@ def undisturbed(prompt, decoding, planner):
     tokens, kv = prompt + state.canvas, {}
     while state.finish_reason is None:
         planned = planner.next_pass(state)
+        if decoding.causal:
+            planned.rows = range(planned.keys)
         result = run_pass(planned, state, tokens, kv, range(state.length))
         offsets = [offset for offset, token in zip(planned.candidates, result, strict=True) if token >= 0]
         state.commit(offsets, [token for token in result if token >= 0])

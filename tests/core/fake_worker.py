@@ -1,6 +1,6 @@
 """The real worker loop and Scheduler around a fake device, which runs a step as late as it may."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 from core.fake_model import run_pass
@@ -63,7 +63,10 @@ class FakeWorker:
 
     def offer(self, tenants):
         for tenant in tenants:
-            self.offers[tenant.request, tenant.attempt] = (tenant.last_step, list(tenant.pages))
+            self.offers[tenant.request, tenant.attempt] = (
+                tenant.last_step,
+                tenant.pages[: tenant.pages_to_send],
+            )
 
     def fetch(self, tenant):
         self.fetches[tenant.request, tenant.attempt] = (tenant.sender, list(tenant.pages))
@@ -82,8 +85,9 @@ class FakeWorker:
         scheduler = self.scheduler
         tenants = (*scheduler._tenants.values(), *scheduler._leaving)
         seated = [tenant for tenant in tenants if tenant.slot is not None]
-        owned = [page for tenant in seated for page in tenant.pages]
-        assert sorted(owned + scheduler.pages._free) == list(range(self.capacity.pages))
+        pages, holders = scheduler.pages, Counter(page for tenant in seated for page in tenant.pages)
+        assert sorted([*holders, *pages._blank, *pages._idle]) == list(range(self.capacity.pages))
+        assert all(count == 1 or page in pages._labels for page, count in holders.items())
         slots = [tenant.slot for tenant in seated] + scheduler._free_slots
         assert sorted(slots) == list(range(self.capacity.seats))
         for _, work, _ in self._queued:

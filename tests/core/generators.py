@@ -1,5 +1,7 @@
 """Hypothesis strategies for small requests and small workers."""
 
+from dataclasses import replace
+
 from core.fake_model import VOCABULARY
 from hypothesis import strategies as st
 
@@ -35,6 +37,26 @@ def decodings(draw):
         steps=draw(st.none() | st.integers(1, 20)),
         schedule=draw(st.sampled_from(["even", "time"])),
         stop_ids=draw(st.sampled_from([(), (0,)])),
+        causal=not template and draw(st.integers(0, 2)) == 0,
+        sub_block=draw(st.sampled_from([None, None, 2])),
+        cache_salt=draw(st.sampled_from(["", "", None])),
+    )
+
+
+def fitted(prompt, decoding):
+    """A block-causal canvas ends on a block's edge, so it depends on the prompt."""
+    if not decoding.causal:
+        return replace(decoding, sub_block=None)
+    lead = len(prompt) % decoding.block_length
+    gen_length = decoding.gen_length - lead
+    return replace(
+        decoding,
+        lead=lead,
+        gen_length=gen_length,
+        max_tokens=min(decoding.max_tokens, gen_length),
+        sub_block=decoding.sub_block if decoding.steps is None else None,
+        suffix_window=None,
+        reuse_prompt=False,
     )
 
 

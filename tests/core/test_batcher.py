@@ -23,6 +23,9 @@ class Seats:
         assert self.free > 0
         self.free -= 1
 
+    def cut(self, request, tokens, budget):
+        return tokens
+
 
 def batcher_of(token_budget, prefills, step_rows=10**6, memory=None):
     batcher = Batcher(token_budget, step_rows, memory or Seats())

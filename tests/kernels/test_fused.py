@@ -198,6 +198,37 @@ def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
         assert actual[-3:].isnan().all()
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64)] if ON_GPU else [(6, 2, 32)]
+)
+@pytest.mark.parametrize(("dtype", "hopper"), [(HALF, True), (torch.float32, False)], ids=["tma", "float32"])
+def test_block_causal_attention(heads, kv_heads, head_size, dtype, hopper):
+    kernels = fused(heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 16)
+    # Rows, keys and block. In the first, the keys are split, and one row sees nothing of the last part.
+    steps = [[(8, 260, 4)], [(150, 200, 4), (1, 70, 1), (64, 96, 32), (70, 70, 1)]]
+    for lengths in steps + [[(1536, 2048, 32), (8, 900, 4)]] * ON_GPU:
+        table = torch.randperm(len(lengths) * 16, device=DEVICE).int().view(len(lengths), 16)
+        kv = PagedKV(randn(1, 2, table.numel(), kv_heads, 128, head_size, dtype=dtype), table)
+        starts = np.cumsum([0] + [rows for rows, *_ in lengths]).tolist()
+        spans = [
+            Span(starts[slot], rows, slot, keys, block) for slot, (rows, keys, block) in enumerate(lengths)
+        ]
+        limits = [
+            (at // block + 1) * block for rows, keys, block in lengths for at in range(keys - rows, keys)
+        ]
+        if len(lengths) == 1:
+            limits[0] = 3
+        queries = 2 * randn(starts[-1], heads * head_size, dtype=dtype)
+        tiles = np.zeros(kernels.attention_table_size(len(queries), len(spans)), np.int32)
+        kernels.plan_attention(spans, len(queries), tiles)
+        assert len(lengths) > 1 or tiles[0] > 0
+        work = AttentionWork(spans, ints(tiles), ints(limits))
+        actual, expected = (poisoned(*queries.shape, dtype=kind) for kind in (dtype, torch.float32))
+        kernels.attention(queries, work, kv, 0, actual)
+        REFERENCE.attention(queries.float(), work, PagedKV(kv.pool.float(), table), 0, expected)
+        assert_close(actual, expected)
+
+
 def candidates_for(passes, top_k=0):
     """`passes` are (candidates, fewest, most, by entropy, rule); one unused row follows."""
     counts, first, draw = [], 0, random.Random(0)

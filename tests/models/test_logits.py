@@ -31,7 +31,7 @@ def backbone_logits(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [name for name in TINY if name not in BLOCKS])
+@pytest.mark.parametrize("name", TINY)
 def test_logits_equal_the_backbones(tmp_path, name, device):
     engine = Engine(write_tiny(tmp_path, name), device, max_model_len=128, token_budget=128, max_num_seqs=2)
     torch.testing.assert_close(engine.logits(IDS.tolist()), backbone_logits(name), atol=1e-3, rtol=0)

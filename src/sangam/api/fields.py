@@ -57,7 +57,6 @@ FORMATTING = (
 IGNORED = frozenset(
     {
         "add_special_tokens",
-        "cache_salt",
         "guided_decoding_backend",
         "include_reasoning",
         "metadata",

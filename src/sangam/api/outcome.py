@@ -31,10 +31,13 @@ class Outcome:
     @property
     def usage(self) -> dict[str, Any]:
         timings = [reply.timings or Timings() for reply in self.replies.values()]
+        # A prompt counts once, however many choices it has.
+        cached = sum(reply.cached_tokens for index, reply in self.replies.items() if index % self.n == 0)
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
             "forward_passes": sum(reply.forward_passes for reply in self.replies.values()),
             "timings": Timings.mean(timings or [Timings()]).as_dict(),
         }

@@ -27,6 +27,7 @@ class Generation:
         self.deadline: asyncio.TimerHandle | None = None
         self.timings = Timings()  # filled in at the end
         self.first_token_at: float | None = None
+        self.cached_tokens = 0  # of the prompt
         self.state = state
         # Copied as they settle, because a replay rewinds the state.
         self._token_ids: list[int] = []
@@ -41,6 +42,8 @@ class Generation:
     def advance(self, passed: Passed) -> bool:
         """Take in the state's latest pass, and say whether the reply is complete."""
         state = self.state
+        if state.passes == 1:
+            self.cached_tokens = passed.reused
         if passed.scores:
             scored = zip(passed.offsets, passed.scores, strict=True)
             self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))

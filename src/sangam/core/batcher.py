@@ -16,6 +16,9 @@ class Memory(Protocol[T_contra]):
 
     def seat(self, request: T_contra, /) -> None: ...
 
+    def cut(self, request: T_contra, tokens: int, budget: int, /) -> int:
+        """How many of its tokens a prefill would run now. Only a block-causal one can make do with fewer."""
+
 
 class Batcher(Generic[T]):
     """Chooses the prefills that join a step's decodes, which are never displaced."""
@@ -50,10 +53,11 @@ class Batcher(Generic[T]):
         head = None
         while self._waiting and (head := self._line.first()) is not None:
             tokens, seated = self._waiting[head]
+            tokens = self._memory.cut(head, tokens, min(budget, self._step_rows - rows))
             idle = rows == 0
             overdue = not admitted and self._steps_waited >= MAX_WAIT_STEPS
             if not (tokens <= budget or idle or overdue) or rows + tokens > self._step_rows:
-                break  # prefills cannot be split
+                break  # under full attention, prefills cannot be split
             del self._waiting[head]
             self._line.take(head)
             if not seated:

@@ -16,7 +16,7 @@ class Decoding:
     The rule is `steps` if that is set, else `factor` if that is set, else `threshold`.
     """
 
-    gen_length: int  # a multiple of block_length, unless there is a template
+    gen_length: int  # ends on a block's edge, unless there is a template
     max_tokens: int  # 1 to gen_length
     block_length: int = 32
     cache: Cache = "dual"
@@ -46,6 +46,19 @@ class Decoding:
     grammar: str | None = None  # in llguidance's dialect of Lark
     template: tuple[int, ...] = ()  # the first canvas, where that holds given tokens; it starts with a mask
     priority: int = 0
+    # For block-causal models, whose blocks are counted from position 0:
+    causal: bool = False
+    lead: int = 0  # the prompt's tokens in the first block
+    sub_block: int | None = None  # a block's parts of this size are finished from left to right
+    cache_salt: str | None = None  # requests with the same one share KV; None shares nothing
+
+    def offsets_of(self, block: int) -> range:
+        start = block * self.block_length - self.lead
+        return range(max(start, 0), min(start + self.block_length, self.gen_length))
+
+    def blocks_until(self, offset: int) -> int:
+        """How many blocks hold the canvas before `offset`."""
+        return -(-(offset + self.lead) // self.block_length)
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,6 +80,7 @@ class Passed:
     left: bool
     scores: list[TokenScore] | None = None
     failure: str | None = None
+    reused: int = 0  # positions whose KV the pass found in the prefix cache
 
 
 @dataclass(slots=True)

@@ -1,34 +1,63 @@
 """Hands out the pages of a KV pool, and counts references so that pages can be shared."""
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
 class PageAllocator:
+    """A page with a label keeps its content while it is free, until nothing else is left to hand out."""
+
     def __init__(self, pages: int) -> None:
         # A stack, so that a lightly loaded pool touches little memory.
-        self._free = list(reversed(range(pages)))
+        self._blank = list(reversed(range(pages)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # free but labelled; longest unused first
         self._references = [0] * pages
+        self._by_label: dict[bytes, int] = {}
+        self._labels: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._blank) + len(self._idle)
 
     def allocate(self, count: int) -> list[int]:
-        if count > len(self._free):
-            raise ValueError(f"{count} pages were asked for, but {len(self._free)} are free")
-        pages = [self._free.pop() for _ in range(count)]
+        if count > self.free:
+            raise ValueError(f"{count} pages were asked for, but {self.free} are free")
+        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
         for page in pages:
             self._references[page] = 1
         return pages
 
+    def label(self, page: int, label: bytes) -> None:
+        """Say what a page holds. It must not be written to afterwards."""
+        if self._by_label.setdefault(label, page) == page:
+            self._labels[page] = label
+
+    def find(self, labels: Iterable[bytes]) -> list[int]:
+        """The pages with these labels, up to the first that is missing."""
+        return [self._by_label[label] for label in takewhile(self._by_label.__contains__, labels)]
+
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._count(page, 1)
+            if page in self._idle:
+                del self._idle[page]
+                self._references[page] = 1
+            else:
+                self._count(page, 1)
 
-    def release(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            if self._count(page, -1) == 0:
-                self._free.append(page)
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix is evicted from its end
+            if self._count(page, -1) > 0:
+                continue
+            if page in self._labels:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._by_label[self._labels.pop(page)]
+        return page
 
     def _count(self, page: int, change: int) -> int:
         if self._references[page] == 0:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sangam.core.decoding import TokenScore
-from sangam.core.policies import keys_in_block, policy_of, rows_of_pass
+from sangam.core.policies import keys_in_block, opens_from_block_before, policy_of, rows_of_pass
 from sangam.core.rules import Commit, commit_rule
 from sangam.core.state import RequestState
 
@@ -15,7 +15,7 @@ class Pass:
     prefill: bool
     rows: Sequence[int]  # the KV rows that it runs, ascending; each is that position, but see `keys_in_block`
     keys: int
-    candidates: list[int]  # the canvas offsets that it may commit
+    candidates: list[int]  # the canvas offsets that it may commit; none if it runs only for its KV
     commit: Commit
     rebuilds: bool = False  # repeats pass 0 on the first canvas, only for the prompt's KV
     # Set by the runner when the pass has run:
@@ -38,7 +38,9 @@ class PassPlanner:
         policy = policy_of(state)
         prefill, rows = rows_of_pass(state, number, self.shifted)
         candidates = state.masked_offsets()
-        if self.forced_commits:
+        if opens_from_block_before(state, block_pass, self.shifted):
+            candidates, commit = candidates[:1], Commit()
+        elif self.forced_commits:
             commit = Commit(*self.forced_commits)
         elif self.shifted and block_pass == 0 and policy.decodes and not policy.follows_shift:
             # A decode lacks the row that predicts the block's first position, so the prefill fixes it.
@@ -47,7 +49,8 @@ class PassPlanner:
             # Only `steps` reads the number of masks, and its counts are known in advance.
             masks = len(candidates) - (after.commit.fewest if after else 0)
             commit = commit_rule(state.decoding, state.block, block_pass, masks)
-        return Pass(number, prefill, rows, keys_in_block(state, state.block), candidates, commit)
+        keys = rows[-1] + 1 if state.decoding.causal else keys_in_block(state, state.block)
+        return Pass(number, prefill, rows, keys, candidates, commit)
 
     def rebuild(self, state: RequestState) -> Pass:
         keys = keys_in_block(state, 0)

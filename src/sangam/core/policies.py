@@ -1,7 +1,8 @@
 """Cache policies: which rows a request's next pass runs.
 
 A pass overwrites the KV of the rows that it runs, and they attend to the KV of the whole sequence.
-A refresh runs them all. Passes are counted from 0 within each block.
+A refresh runs them all. Passes are counted from 0 within each block. For a block-causal model the
+sequence ends with the current block, and nothing needs refreshing.
 """
 
 from bisect import bisect_left
@@ -32,6 +33,20 @@ def _lately_masked(state: RequestState, block_pass: int, shifted: bool) -> list[
     return [*rows, state.length - 1] if shifted and block_pass == 1 else rows
 
 
+def _block_after_last(state: RequestState, block_pass: int, shifted: bool) -> range:
+    """A block's first pass also writes the final KV of the block before, whose last pass still saw masks."""
+    size, end = state.decoding.block_length, keys_in_block(state, state.block)
+    if opens_from_block_before(state, block_pass, shifted):
+        return range(end - 2 * size, end - size)
+    return range(end - (2 * size if block_pass == 0 and state.block > 0 else size), end)
+
+
+def opens_from_block_before(state: RequestState, block_pass: int, shifted: bool) -> bool:
+    """A shifted block-causal model reads a block's first token from the block before, and runs only that."""
+    decoding = state.decoding
+    return decoding.causal and shifted and block_pass == 0 and (state.block > 0 or decoding.lead == 0)
+
+
 def _at_block_start(decoding: Decoding, block_pass: int) -> bool:
     return block_pass == 0
 
@@ -55,6 +70,7 @@ POLICIES: Mapping[Cache, Policy] = {
     "dkv": Policy(_at_intervals, _lately_masked, spans_canvas=True, follows_shift=True),
     "none": Policy(lambda *_: True, decodes=False),
 }
+BLOCK_CAUSAL = Policy(lambda *_: False, _block_after_last, follows_shift=True)
 
 
 class Rows(NamedTuple):
@@ -63,7 +79,8 @@ class Rows(NamedTuple):
 
 
 def policy_of(state: RequestState) -> Policy:
-    return POLICIES[state.decoding.cache]
+    decoding = state.decoding
+    return BLOCK_CAUSAL if decoding.causal and decoding.cache != "none" else POLICIES[decoding.cache]
 
 
 def is_refresh(state: RequestState, number: int) -> bool:
@@ -73,7 +90,7 @@ def is_refresh(state: RequestState, number: int) -> bool:
 
 def is_resident(state: RequestState) -> bool:
     """Whether it keeps its worker and its pages from one turn to the next."""
-    return state.decoding.reuse_prompt or not policy_of(state).decodes
+    return state.decoding.causal or state.decoding.reuse_prompt or not policy_of(state).decodes
 
 
 def needs_its_kv(state: RequestState) -> bool:
@@ -87,6 +104,8 @@ def keys_in_block(state: RequestState, block: int) -> int:
     The last of them always stands for the canvas's last position, which tells the model the length.
     """
     decoding = state.decoding
+    if decoding.causal:
+        return len(state.prompt) + decoding.offsets_of(block).stop
     if decoding.suffix_window is None:
         return state.length
     return min(
@@ -97,16 +116,28 @@ def keys_in_block(state: RequestState, block: int) -> int:
 def rows_of_pass(state: RequestState, number: int, shifted: bool = False) -> Rows:
     """The policy's rows for a pass of the current block, less what the lossy options drop."""
     keys = keys_in_block(state, state.block)
+    block_pass = number - state.block_first_pass
     if is_refresh(state, number):
+        keys -= state.decoding.block_length * opens_from_block_before(state, block_pass, shifted)
         first = len(state.prompt) - shifted if state.decoding.reuse_prompt and number > 0 else 0
         return Rows(True, range(first, keys))
-    rows = policy_of(state).decode_rows(state, number - state.block_first_pass, shifted)
+    rows = policy_of(state).decode_rows(state, block_pass, shifted)
     return Rows(False, rows if rows[-1] < keys else rows[: bisect_left(rows, keys)])
+
+
+def rows_on_arrival(state: RequestState) -> int:
+    """The most rows that a worker without any of the request's KV runs, up to the end of its next pass."""
+    if state.decoding.causal:
+        return keys_in_block(state, state.block)
+    rebuilt = keys_in_block(state, 0) if state.decoding.reuse_prompt and state.passes else 0
+    return rebuilt + len(rows_of_pass(state, state.passes).positions)
 
 
 def widest_decode(state: RequestState) -> int:
     """No later decode has more rows."""
     policy, block = policy_of(state), state.block_offsets
+    if policy is BLOCK_CAUSAL:
+        return min(2 * state.decoding.block_length, state.length)
     if not policy.spans_canvas:
         return len(block) if policy.decodes else 0
     return keys_in_block(state, state.block) - len(state.prompt) - block.start + policy.follows_shift

@@ -21,7 +21,7 @@ from sangam.core.messages import (
     Stop,
 )
 from sangam.core.placement import Placement, Worker
-from sangam.core.policies import is_refresh, keys_in_block, needs_its_kv, rows_of_pass
+from sangam.core.policies import is_refresh, is_resident, needs_its_kv, rows_of_pass, rows_on_arrival
 from sangam.core.room import Capacity, Need, Room
 from sangam.core.state import RequestState
 
@@ -155,7 +155,8 @@ class Router:
             job.deaths = job.faults = 0
 
         was_outstanding = job.outstanding
-        if report.left or (block_ended and job.hand_off):
+        kv_is_spent = state.finish_reason is not None or not is_resident(state)
+        if report.left or (block_ended and job.hand_off and kv_is_spent):
             self._release(job, worker_knows=report.left)
             state.restart_if_emptied()
             if state.finish_reason is None:
@@ -234,7 +235,7 @@ class Router:
         )
         self.overflows += worker.role == "colocated" and placement.disaggregated
         self._set_waiting(job, waits)
-        self._set_outstanding(job, _prefill_rows(job.state) + _rebuilt_rows(job.state))
+        self._set_outstanding(job, rows_on_arrival(job.state))
         self._occupy(job, worker)
         if suspect:
             worker.quarantined = job.id
@@ -300,8 +301,3 @@ class Router:
 
 def _prefill_rows(state: RequestState) -> int:
     return len(rows_of_pass(state, state.passes).positions)
-
-
-def _rebuilt_rows(state: RequestState) -> int:
-    """What a worker that lacks the request's kept KV must run first."""
-    return keys_in_block(state, 0) if state.decoding.reuse_prompt and state.passes else 0

@@ -25,13 +25,12 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
             return Commit(factor=decoding.factor)
         return Commit(threshold=decoding.threshold)
 
-    size = decoding.block_length
-    blocks = -(-decoding.gen_length // size)
-    steps = max(1, _share(decoding.steps, blocks, block))
+    steps = max(1, _share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
     if block_pass >= steps - 1:
         count = masks
     elif decoding.schedule == "even":
-        gaps = decoding.template[block * size : (block + 1) * size].count(MASKED) or size
+        offsets = decoding.offsets_of(block)
+        gaps = decoding.template[offsets.start : offsets.stop].count(MASKED) or len(offsets)
         count = _share(gaps, steps, block_pass)
     else:
         now, then = (1 - (1 - _LAST_TIME) * j / steps for j in (block_pass, block_pass + 1))

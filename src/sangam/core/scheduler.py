@@ -2,14 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sangam.core.batcher import Batcher
 from sangam.core.messages import Command, Decode, Fetch, Keep, Passed, Prefill, Release
 from sangam.core.pages import PageAllocator
 from sangam.core.passes import Pass, PassPlanner
-from sangam.core.policies import is_refresh, is_resident, policy_of
+from sangam.core.policies import BLOCK_CAUSAL, is_refresh, is_resident, policy_of
+from sangam.core.prefixes import Prefix
 from sangam.core.room import Capacity, Need, Room
+from sangam.core.rules import Commit
 from sangam.core.state import RequestState
 
 _PACE_DECAY = 0.9
@@ -35,8 +37,10 @@ class Tenant:
     hand_off: bool = False
     sender: int | None = None
     lacks_prompt_kv: bool = False  # which it kept on another worker
+    prefix: Prefix | None = None  # if its KV is exact
     slot: int | None = None  # its row in the device's token and page tables, once seated
     pages: list[int] = field(default_factory=list)
+    pages_to_send: int | None = None  # if its hand-off needs only the first so many
     uploaded: bool = False  # whether those rows have been written
     in_flight: list[Pass] = field(default_factory=list)
     last_step: int = -1
@@ -72,9 +76,11 @@ class Scheduler:
             case Prefill(request, attempt, state, hand_off):
                 tenant = self._tenants[request] = Tenant(request, attempt, state, Need.of(state), hand_off)
                 tenant.lacks_prompt_kv = state.decoding.reuse_prompt and state.passes > 0
+                tenant.prefix = self._prefix_for(state, complete=False)
                 self._queue_prefill(tenant)
             case Fetch(request, attempt, state, sender):
                 tenant = Tenant(request, attempt, state, Need.of(state), sender=sender)
+                tenant.prefix = self._prefix_for(state, complete=True)
                 self._tenants[request] = self._fetches[request] = tenant
             case Decode(request, _, state):
                 tenant = self._tenants[request]
@@ -109,8 +115,13 @@ class Scheduler:
         decodes = filter(self._wants_decode, self._running.values())
         passes = [(tenant, self._next_pass(tenant)) for tenant in decodes]
         for tenant in self.batcher.admit(sum(len(planned.rows) for _, planned in passes)):
-            passes.append((tenant, self._next_pass(tenant)))
-            if not (tenant.hand_off or tenant.lacks_prompt_kv):
+            passes.append((tenant, planned := self._next_pass(tenant)))
+            if not planned.candidates:  # the next part need not wait for this one's result
+                tenant.lacks_prompt_kv = False
+                self._queue_prefill(tenant)
+            elif tenant.hand_off:
+                tenant.pages_to_send = self._room.capacity.pages_for(planned.keys)
+            else:
                 self._running[tenant.request] = tenant
         if not passes:
             return None
@@ -125,12 +136,8 @@ class Scheduler:
         for tenant, done in step.passes:
             start, end = end, end + len(done.candidates)
             if not tenant.in_flight or tenant.in_flight[0] is not done:
-                continue  # released, or planned ahead for a block that turned out to be finished
+                continue  # released, only for its KV, or planned ahead for a block that was finished
             del tenant.in_flight[0]
-            if done.rebuilds:
-                tenant.lacks_prompt_kv = False
-                self._queue_prefill(tenant)
-                continue
             reports.append(self._advance(tenant, done, tokens[start:end]))
         self._unseat_leavers()
         return reports
@@ -140,8 +147,28 @@ class Scheduler:
 
     def seat(self, tenant: Tenant) -> None:
         self._room.take(tenant.need)
-        tenant.pages = self.pages.allocate(self._room.capacity.pages_for(tenant.need.tokens))
+        # Shared pages are charged to each holder, so that the Router can count room without knowing them.
+        self.pages.share(shared := self._cached_pages(tenant))
+        own = self._room.capacity.pages_for(tenant.need.tokens) - len(shared)
+        tenant.pages = shared + self.pages.allocate(own)
         tenant.slot = self._free_slots.pop()
+
+    def cut(self, tenant: Tenant, tokens: int, budget: int) -> int:
+        if tenant.prefix is None:
+            return tokens
+        if tenant.slot is None:
+            self._cached_pages(tenant)
+        rows = self._upcoming(tenant).rows
+        return tenant.prefix.cut(tenant.state.decoding.block_length, range(rows[0], rows[-1] + 1), budget)
+
+    def _prefix_for(self, state: RequestState, complete: bool) -> Prefix | None:
+        exact = policy_of(state) is BLOCK_CAUSAL
+        return Prefix(self.pages, self._room.capacity.page_size, complete) if exact else None
+
+    def _cached_pages(self, tenant: Tenant) -> list[int]:
+        if tenant.prefix is None or tenant.prefix.complete:
+            return []
+        return tenant.prefix.look_up(tenant.state, self._upcoming(tenant).rows[0])
 
     def _wants_decode(self, tenant: Tenant) -> bool:
         """With a pass in flight, this is a guess. A wrong yes wastes a decode, whose result is discarded."""
@@ -162,7 +189,13 @@ class Scheduler:
 
     def _next_pass(self, tenant: Tenant) -> Pass:
         planned = self._upcoming(tenant)
-        tenant.in_flight.append(planned)
+        if (prefix := tenant.prefix) is not None:
+            planned = planned if prefix.complete else _catching_up(prefix, planned)
+            state = tenant.state
+            block_start = len(state.prompt) + state.block * state.decoding.block_length - state.decoding.lead
+            prefix.publish(state, tenant.pages, min(planned.keys, block_start))
+        if planned.candidates:
+            tenant.in_flight.append(planned)
         tenant.last_step = self._planned + 1
         return planned
 
@@ -181,8 +214,11 @@ class Scheduler:
             tenant.in_flight.clear()
             del self._running[tenant.request]
             self._queue_prefill(tenant)
+        elif tenant.in_flight and state.settled > tenant.in_flight[0].candidates[-1]:
+            tenant.in_flight.clear()
+        reused = tenant.prefix.reused if tenant.prefix and done.prefill else 0
         scores = None if done.scores is None else [done.scores[offset] for offset in offsets]
-        return Passed(tenant.request, tenant.attempt, offsets, tokens, left, scores, done.failure)
+        return Passed(tenant.request, tenant.attempt, offsets, tokens, left, scores, done.failure, reused)
 
     def _stays(self, state: RequestState) -> bool:
         keep = self._keep.requests
@@ -219,3 +255,13 @@ class Scheduler:
         self.pages.release(tenant.pages)
         self._free_slots.append(tenant.slot)
         tenant.slot = None
+
+
+def _catching_up(prefix: Prefix, planned: Pass) -> Pass:
+    """The prefix's next chunk, or all that is left of it and then `planned`."""
+    start = prefix.filled
+    if (end := prefix.chunk_end) is not None:
+        prefix.filled = end
+        return Pass(planned.number, True, range(start, end), end, [], Commit())
+    prefix.complete = True
+    return replace(planned, prefill=True, rows=range(start, planned.keys))

@@ -54,6 +54,9 @@ class Settings:
         None, "A worker's KV pool, rounded up to whole pages. By default, what memory allows.", (2, 2**31)
     )
     page_size: int = _setting(128, "Tokens in a KV page; a power of two.", (1, 4096))
+    enable_prefix_caching: bool = _setting(
+        True, "Share the KV of equal prefixes between requests. Only block-causal models can."
+    )
     enforce_eager: bool = _setting(False, "Do not use CUDA graphs.")
     tokens_per_pass: str | None = _setting(
         None, "With dummy weights: commit N tokens in every pass, or a random number such as 1-3."

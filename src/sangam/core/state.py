@@ -46,17 +46,17 @@ class RequestState:
 
     @property
     def block_offsets(self) -> range:
-        size = self.decoding.block_length
-        return range(self.block * size, min((self.block + 1) * size, self.decoding.gen_length))
+        return self.decoding.offsets_of(self.block)
 
     @property
     def blocks_left(self) -> int:
-        return -(-self.decoding.max_tokens // self.decoding.block_length) - self.block
+        return self.decoding.blocks_until(self.decoding.max_tokens) - self.block
 
     def masked_offsets(self) -> list[int]:
-        """The candidates: what is still masked in the current block."""
-        canvas = self.canvas
-        return [offset for offset in range(self.settled, self.block_offsets.stop) if canvas[offset] < 0]
+        """The candidates: what is still masked in the current block, or in its first open part."""
+        canvas, block, part = self.canvas, self.block_offsets, self.decoding.sub_block
+        end = block.stop if part is None else block.stop - (block.stop - self.settled - 1) // part * part
+        return [offset for offset in range(self.settled, end) if canvas[offset] < 0]
 
     def commit(self, offsets: Sequence[int], tokens: Sequence[int]) -> bool:
         """Record one pass, and say whether it ended the block or the reply."""
@@ -78,7 +78,7 @@ class RequestState:
         if self.finish_reason is None and self.settled >= decoding.max_tokens:
             self.finish_reason = "length"
         if self.finish_reason is None:
-            self.block = self.settled // decoding.block_length  # past blocks of given tokens
+            self.block = decoding.blocks_until(self.settled + 1) - 1  # past blocks of given tokens
             self.block_first_pass = self.passes
         return True
 

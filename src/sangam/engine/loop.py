@@ -84,7 +84,7 @@ class WorkerLoop:
     def _launch(self) -> Launched | None:
         step = self._scheduler.plan()
         passes = step.passes if step else []
-        handed_off = [tenant for tenant, planned in passes if tenant.hand_off and not planned.rebuilds]
+        handed_off = [tenant for tenant, planned in passes if tenant.hand_off and planned.candidates]
         after_kv = self._transfers.offer(handed_off) if handed_off else None
         self._report([Started(tenant.request, tenant.attempt) for tenant in handed_off])
         return self._runner.launch(step, after_kv) if step else None

@@ -58,13 +58,9 @@ class Runner:
         self._after_kv: Callable[[int], None] | None = None
         self._choice, self._committed = (sequences.tokens.new_empty(capacity.step_rows) for _ in range(2))
         self._confidence = torch.empty(capacity.step_rows, dtype=torch.float32, device=pool.device)
-        kernels, shifted = model.kernels, model.spec.shifted
-        self._trunk = Graphed(
-            lambda rows, passes: TrunkBatch(rows, passes, kernels, sequences), self._run_trunk
-        )
-        self._head = Graphed(
-            lambda rows, passes: HeadBatch(rows, passes, kernels, sequences, shifted), self._run_head
-        )
+        parts = model.kernels, sequences, model.spec
+        self._trunk = Graphed(lambda rows, passes: TrunkBatch(rows, passes, *parts), self._run_trunk)
+        self._head = Graphed(lambda rows, passes: HeadBatch(rows, passes, *parts), self._run_head)
 
     def launch(self, step: Step, after_kv: Callable[[int], None] | None = None) -> Launched:
         """`after_kv(layer)` is called once the KV writes of every layer up to that one are queued."""

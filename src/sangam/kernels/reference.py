@@ -124,14 +124,19 @@ class Kernels:
         """Fill the host's copy of `AttentionWork.tiles`. The reference reads the spans themselves."""
 
     def attention(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
-        """Bidirectional attention. `queries` and `out` are [rows, heads * head_size]."""
+        """`queries` and `out` are [rows, heads * head_size]."""
         head_size = kv.pool.shape[5]
-        for first_row, count, slot, keys in work.spans:
+        for first_row, count, slot, keys, _ in work.spans:
+            if count == 0:
+                continue
             rows = slice(first_row, first_row + count)
             pages = kv.page_table[slot, : math.ceil(keys / kv.page_size)]
             key, value = kv.pool[layer].transpose(1, 2)[:, :, pages].flatten(2, 3)[:, None, :, :keys]
             query = queries[rows].unflatten(1, (-1, head_size)).transpose(0, 1)[None]
-            mixed = functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+            seen = None
+            if work.limits is not None and int(work.limits[rows].min()) < keys:
+                seen = torch.arange(keys, device=out.device) < work.limits[rows, None]
+            mixed = functional.scaled_dot_product_attention(query, key, value, seen, enable_gqa=True)
             out[rows] = mixed[0].transpose(0, 1).flatten(1)
 
     def floors(self, logits: Tensor, candidates: Candidates, mask_id: int, token_limit: int) -> Tensor:

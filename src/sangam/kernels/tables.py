@@ -41,12 +41,14 @@ class Span(NamedTuple):
     rows: int
     slot: int
     keys: int
+    block: int = 0  # if set, the rows are the last of those positions, and see no later block of this size
 
 
 @dataclass(frozen=True)
 class AttentionWork:
     spans: list[Span]  # on the host, for the reference
     tiles: Tensor  # the same on the device, as `Kernels.plan_attention` laid it out
+    limits: Tensor | None = None  # for a block-causal model, how many of its span's keys each row sees
 
 
 @dataclass(frozen=True)

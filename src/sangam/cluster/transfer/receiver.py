@@ -122,7 +122,7 @@ class KVReceiver:
                 on_device = packed.to(self._pool.device)
                 with self._lock:
                     if key in self._wanted:
-                        lane.write_layer(layer, self._wanted[key], on_device)
+                        lane.write_layer(layer, self._wanted[key][: len(layers.pages)], on_device)
                         # Not left to `abandon`: by then the stream may be waiting for the next layer.
                         lane.wait()
         if layers.stop == len(self._pool):
@@ -140,7 +140,8 @@ class KVReceiver:
         with self._lock:
             if pages := self._wanted.get((layers.request, layers.attempt)):
                 target = self._pool[layers.start : layers.stop]
-                copy_pages_at(address, remote.pages, lane.indices(layers.pages), target, lane.indices(pages))
+                own = lane.indices(pages[: len(layers.pages)])
+                copy_pages_at(address, remote.pages, lane.indices(layers.pages), target, own)
 
     def _tear_down(self, lane: Lane) -> None:
         with self._lock:

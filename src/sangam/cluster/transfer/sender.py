@@ -47,7 +47,8 @@ class KVSender:
         marks: list[tuple[int, torch.cuda.Event | None]] = []
         with self._changed:
             for tenant in tenants:
-                self._offers[tenant.request, tenant.attempt] = _Offer(tenant.pages, tenant.last_step, marks)
+                pages = tenant.pages[: tenant.pages_to_send]
+                self._offers[tenant.request, tenant.attempt] = _Offer(pages, tenant.last_step, marks)
 
         def after_kv(layer: int) -> None:
             event = torch.cuda.current_stream().record_event() if self._pool.is_cuda else None

@@ -12,7 +12,7 @@ from sangam.core.room import USUAL_BLOCK
 from sangam.kernels.fused import attention
 from sangam.kernels.fused.gpu import GPU
 from sangam.kernels.fused.tiling import MAX_PARTS, TileShape, Tiling
-from sangam.kernels.tables import PagedKV
+from sangam.kernels.tables import AttentionWork, PagedKV
 
 _MERGE_SLICE = 4
 _RING_SLOTS = 5
@@ -41,20 +41,21 @@ class Attention:
         self._part_outputs = torch.empty(part_rows, head_size, dtype=torch.float32, device=device)
         self._part_weights = torch.empty(part_rows, dtype=torch.float32, device=device)
 
-    def run(self, queries: Tensor, tiles: Tensor, kv: PagedKV, layer: int, out: Tensor) -> None:
+    def run(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
         tiling, rows, early = self.tiling, len(queries), self._gpu.native_hopper
         kv_heads, page_size, head_size = kv.pool.shape[3:]
-        merges, wide, narrow = (tiles[offset:] for offset in tiling.offsets(rows))
+        merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
         if tiling.most_wide(rows):
-            if early and _HAS_GLUON and kv.pool.itemsize == 2 and page_size >= 128 and head_size == 128:
+            fits_gluon = kv.pool.itemsize == 2 and page_size >= 128 and head_size == 128
+            if early and _HAS_GLUON and fits_gluon and work.limits is None:
                 self._attend_on_hopper(queries, wide, kv, layer, out)
             else:
                 programs = rows * tiling.group // tiling.wide.rows + 4
-                self._attend(queries, wide, programs, tiling.wide, kv, layer, out, splits=False)
+                self._attend(queries, wide, work.limits, programs, tiling.wide, kv, layer, out, splits=False)
         # One program for each tile of the usual decodes, so that the GPU balances them; others take several.
         usual_tiles = rows // USUAL_BLOCK * triton.cdiv(USUAL_BLOCK * tiling.group, tiling.narrow.rows)
         programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts)
-        self._attend(queries, narrow, programs, tiling.narrow, kv, layer, out, splits=True)
+        self._attend(queries, narrow, work.limits, programs, tiling.narrow, kv, layer, out, splits=True)
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
         attention.merge[programs, kv_heads, tiling.narrow.rows // _MERGE_SLICE](
             out, merges, self._part_outputs, self._part_weights,
@@ -66,6 +67,7 @@ class Attention:
         self,
         queries: Tensor,
         tiles: Tensor,
+        limits: Tensor | None,
         programs: int,
         shape: TileShape,
         kv: PagedKV,
@@ -80,7 +82,7 @@ class Attention:
         if tma:
             pool = TensorDescriptor.from_tensor(pool, [shape.keys, head_size])
         attention.attend[programs, kv_heads](
-            queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles,
+            queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles, limits,
             self._part_outputs, self._part_weights, self._scale, kv.page_table.shape[1],
             kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys, tma, splits, early,
             num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True, launch_pdl=early,

@@ -1,4 +1,4 @@
-"""Bidirectional attention over paged KV, for the lists of tiles that `tiling` makes."""
+"""Full or block-causal attention over paged KV, for the lists of tiles that `tiling` makes."""
 
 import triton
 import triton.language as tl
@@ -44,6 +44,7 @@ def attend(
     value_rows: tl.tensor,
     page_table: tl.tensor,
     tiles: tl.tensor,
+    limits: tl.tensor,
     part_outputs: tl.tensor,
     part_weights: tl.tensor,
     SCALE: tl.constexpr,
@@ -61,7 +62,7 @@ def attend(
     """`pool` is [rows, HEAD]; this layer's keys and values begin at `key_rows` and `value_rows`.
 
     The grid is (any, KV_HEADS), so that a graph can be replayed for any number of tiles. SCALE is
-    for base-2 exponentials.
+    for base-2 exponentials. `limits` is that of `AttentionWork`.
     """
     kv_head = tl.program_id(1)
     dims = tl.arange(0, HEAD)
@@ -80,12 +81,23 @@ def attend(
         peak = tl.full([ROWS], -float("inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
         mixed = tl.zeros([ROWS, HEAD], tl.float32)
+        if limits is not None:
+            limit = tl.load(limits + tl.load(tile) + packed // GROUP, packed < tl.load(tile + 2), end_key)
+            limit = tl.minimum(limit, end_key)
+            seen_by_all = tl.min(limit)
+            # A row may see none of a part's keys. That part then weighs nothing, and must not give NaN.
+            peak = tl.full([ROWS], -1e29, tl.float32)
+            total = tl.full([ROWS], 1.0, tl.float32)
         for first in range(tl.load(tile + 4), end_key, KEYS):
             key = _load_keys(
                 pool, key_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
             )
             scores = tl.dot(query, key.T, input_precision="ieee")
-            if first + KEYS > end_key:
+            if limits is not None:
+                if first + KEYS > seen_by_all:
+                    visible = (first + tl.arange(0, KEYS))[None, :] < limit[:, None]
+                    scores = tl.where(visible, scores, -float("inf"))
+            elif first + KEYS > end_key:
                 scores = tl.where((first + tl.arange(0, KEYS) < end_key)[None, :], scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
             weights = tl.exp2(scores * SCALE - new_peak[:, None])

@@ -114,7 +114,7 @@ class FusedKernels(Kernels):
         self._attention.tiling.plan(spans, rows, table)
 
     def attention(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
-        self._attention.run(queries, work.tiles, kv, layer, out)
+        self._attention.run(queries, work, kv, layer, out)
 
     def floors(self, logits: Tensor, candidates: Candidates, mask_id: int, token_limit: int) -> Tensor:
         rows, vocab = logits.shape

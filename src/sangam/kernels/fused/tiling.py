@@ -63,11 +63,15 @@ class Tiling:
         keys_per_part = max(-(-narrow_keys // self.parts), 2 * self.narrow.keys)
         next_part = 0
         # Longest first, so that the last programs to start are the shortest.
-        for first_row, count, slot, keys in sorted(spans, key=lambda span: -span.keys):
+        for first_row, count, slot, keys, block in sorted(spans, key=lambda span: -span.keys):
             packed = count * self.group
             if count > MAX_NARROW_ROWS:
-                for begin in range(0, packed, self.wide.rows):
-                    wide += (first_row, begin, packed, slot, 0, keys, -1, 0)
+                begins = range(0, packed, self.wide.rows)
+                for begin in reversed(begins) if block else begins:
+                    # A block-causal tile needs no keys beyond the block of its last row.
+                    last = keys - count + (begin + self.wide.rows - 1) // self.group
+                    end_key = min((last // block + 1) * block, keys) if block else keys
+                    wide += (first_row, begin, packed, slot, 0, end_key, -1, 0)
                 continue
             blocks = -(-keys // self.narrow.keys)
             parts = min(keys // keys_per_part, MAX_PARTS)
