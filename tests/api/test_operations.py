@@ -17,8 +17,8 @@ from pathlib import Path
 import httpx
 import pytest
 from clusters import frozen, signal_worker, wait_for_replacement, workers
+from observing import Scrape, events, logged
 from oracle_requests import ENDLESS, STORY
-from prometheus_client.parser import text_string_to_metric_families
 from servers import PATIENCE_S, SANGAM, Server, environment, wait_until
 
 CHECKOUT = Path(__file__).parents[2]
@@ -54,42 +54,6 @@ def hybrid_server(files):
 def hybrid(hybrid_server):
     wait_until(hybrid_server.is_idle, "earlier requests to end")
     return hybrid_server
-
-
-class Scrape:
-    def __init__(self, server):
-        self.families = list(text_string_to_metric_families(server.client.get("/metrics").text))
-        self.samples = [sample for family in self.families for sample in family.samples]
-
-    def __call__(self, name, **labels):
-        """The sum of the series that have these labels."""
-        matching = [
-            sample.value
-            for sample in self.samples
-            if sample.name == f"sangam_{name}" and labels.items() <= sample.labels.items()
-        ]
-        assert matching, (name, labels)
-        return sum(matching)
-
-
-def logged(files, request_id):
-    def find():
-        path = files / "requests.jsonl"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [record for record in map(json.loads, lines) if record["id"] == request_id]
-
-    [record] = wait_until(find, f"{request_id} to be logged")
-    return record
-
-
-def events(path, phase):
-    def read():
-        try:
-            return json.loads(path.read_text())
-        except json.JSONDecodeError:  # read in the middle of a write
-            return None
-
-    return [event for event in wait_until(read, "a whole timeline")["traceEvents"] if event["ph"] == phase]
 
 
 @contextmanager
