@@ -14,8 +14,10 @@ from triton.backends.compiler import GPUTarget
 
 from sangam.core.room import Capacity
 from sangam.engine.runner import Runner
+from sangam.kernels.experts import ExpertScratch
 from sangam.kernels.fused.backend import FusedKernels
 from sangam.kernels.fused.gpu import GPU
+from sangam.kernels.tables import PagedKV
 from sangam.models.config import spec_from_config
 from sangam.models.transformer import Transformer
 from sangam.models.weights import Weights
@@ -44,12 +46,23 @@ def compile_instead_of_launching(capability, seen):
     triton.JITFunction.run = compile_only
 
 
-def trace_a_step(name, capability, fp8):
+class Unlaunched(FusedKernels):
+    def choose(self, logits, candidates, mask_id, token_limit, choice, confidence):
+        super().choose(logits, candidates, mask_id, token_limit, choice, confidence)
+        choice.zero_()  # no kernel wrote it, and PyTorch goes on to index with it
+
+
+def two_layers_of(name, capability):
     config = json.loads((Path(__file__).parents[1] / "data" / "configs" / name / "config.json").read_text())
-    spec = replace(spec_from_config(config), layers=2)
-    kernels = FusedKernels(
+    spec = spec_from_config(config | {"n_layers": 2, "num_hidden_layers": 2})
+    kernels = Unlaunched(
         spec.heads, spec.kv_heads, spec.head_size, torch.bfloat16, GPU(capability == 90, 132), CPU
     )
+    return spec, kernels
+
+
+def trace_a_step(name, capability, fp8):
+    spec, kernels = two_layers_of(name, capability)
     capacity = Capacity(pages=8, page_size=128, seats=1, token_budget=1, max_length=1024)
     model = Transformer(Weights(spec, torch.bfloat16, CPU, fp8), kernels, capacity.step_rows, 1024)
     pool = torch.empty(2, 2, 8, spec.kv_heads, 128, spec.head_size, dtype=torch.bfloat16)
@@ -60,6 +73,18 @@ def trace_a_step(name, capability, fp8):
     kernels.copy_pages(pool, pages, pool, pages)
 
 
+def trace_the_experts(name, capability):
+    """Only the kernels that a dense step lacks, with each shape of tile."""
+    spec, kernels = two_layers_of(name, capability)
+    layer = Weights(spec, torch.bfloat16, CPU).layers[-1]
+    x, index = torch.empty(8192, spec.hidden_size, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    for rows in (32, 512, 8192):
+        kernels.add_experts(x[:rows], layer.mlp, ExpertScratch.new(spec.gating, rows, CPU), x, x, x)
+    kv = PagedKV(x.new_empty(1, 2, 1, spec.kv_heads, 128, spec.head_size), index)
+    cos_sin = x.new_empty(1, spec.head_size - spec.unrotated_size)
+    kernels.rope_and_store(x.new_empty(1, spec.qkv_size), index, index, cos_sin, kv, 0, layer.qk_norm)
+
+
 if __name__ == "__main__":
     kernels = {}
     compile_instead_of_launching(int(sys.argv[1]), kernels)
@@ -67,5 +92,7 @@ if __name__ == "__main__":
     torch.Tensor.addmm_ = lambda out, *_: out
     trace_a_step("llada-8b-instruct", int(sys.argv[1]), fp8=False)
     trace_a_step("dream-7b-instruct", int(sys.argv[1]), fp8=int(sys.argv[1]) >= 89)
+    if sys.argv[1] != "89":  # which has the tiles of 86
+        trace_the_experts("llada2-mini", int(sys.argv[1]))
     for kernel in kernels.values():
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))

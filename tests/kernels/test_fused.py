@@ -7,43 +7,29 @@ import numpy as np
 import pytest
 import torch
 from engines import FUSED_DEVICE as DEVICE
+from fused_kernels import HALF, ON_GPU, TOLERANCE, fused, poisoned, randn
 
 from sangam.core.state import MASKED, pinned
 from sangam.kernels.reference import FP8, Kernels, store
-from sangam.kernels.tables import AttentionWork, Candidates, Matrix, PagedKV, PassCounts, PassRule, Span
+from sangam.kernels.tables import (
+    AttentionWork,
+    Candidates,
+    HeadNorm,
+    Matrix,
+    PagedKV,
+    PassCounts,
+    PassRule,
+    Span,
+)
 
-pytest.importorskip("triton")
-from sangam.kernels.fused.backend import FusedKernels
-from sangam.kernels.fused.gpu import GPU
-
-ON_GPU = DEVICE.type == "cuda"
-HAS_HOPPER = not ON_GPU or torch.cuda.get_device_capability()[0] == 9
-HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter lacks bfloat16
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 REFERENCE = Kernels()
 needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["float32", "half"])
 
 
-def fused(heads=4, kv_heads=4, head_size=64, dtype=torch.float32, hopper=False, processors=132):
-    if hopper and not HAS_HOPPER:
-        pytest.skip("needs a Hopper GPU")
-    return FusedKernels(
-        heads, kv_heads, head_size, dtype, GPU(hopper, processors, interpreted=not ON_GPU), DEVICE
-    )
-
-
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def poisoned(*shape, dtype):
-    return torch.full(shape, math.nan, dtype=dtype, device=DEVICE)
 
 
 def ints(values):
@@ -130,16 +116,26 @@ def test_projections(hopper, fp8):
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 32, 128), (28, 4, 128), (4, 2, 64)])
-def test_rope_and_store(dtype, heads, kv_heads, head_size):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "rotated", "normed"),
+    [
+        (32, 32, 128, 128, False),
+        (28, 4, 128, 128, False),
+        (4, 2, 64, 16, False),
+        (9, 3, 64, 64, True),
+        (16, 4, 128, 64, True),
+    ],
+)
+def test_rope_and_store(dtype, heads, kv_heads, head_size, rotated, normed):
     qkv = randn(5, (heads + 2 * kv_heads) * head_size, dtype=dtype)
     qkv[0, -3:] = torch.tensor([math.nan, math.inf, -math.inf])
-    pool, angles = randn(2, 2, 4, kv_heads, 16, head_size, dtype=dtype), 9 * randn(50, head_size // 2)
+    pool, angles = randn(2, 2, 4, kv_heads, 16, head_size, dtype=dtype), 9 * randn(50, rotated // 2)
+    norm = HeadNorm(1 + 0.2 * randn(2, head_size, dtype=dtype), 0.1) if normed else None
     cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
     results = []
     for kernels in (fused(), REFERENCE):
         rows, kv = qkv.clone(), PagedKV(pool.clone(), ints([[0]]))
-        kernels.rope_and_store(rows, ints([0, 49, 7, 7, 3]), ints([63, 0, -1, 17, 18]), cos_sin, kv, 1)
+        kernels.rope_and_store(rows, ints([0, 49, 7, 7, 3]), ints([63, 0, -1, 17, 18]), cos_sin, kv, 1, norm)
         results.append((rows[:, : heads * head_size], kv.pool))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected)

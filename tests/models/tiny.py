@@ -31,6 +31,12 @@ SIZES = {
 QWEN_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 LLADA_TOKENS = ("<|endoftext|>", "<|startoftext|>", "<|mdm_mask|>")
 LLADA_CHAT_TOKENS = (*LLADA_TOKENS, "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
+ROLE_TOKENS = ("<|endoftext|>", "<role>", "</role>", "<|mask|>", "<|role_end|>")
+ROLE_CHAT = (
+    "<role>SYSTEM</role>detailed thinking off<|role_end|>{% for turn in messages %}"
+    "<role>{{ 'HUMAN' if turn.role == 'user' else turn.role | upper }}</role>{{ turn.content }}<|role_end|>"
+    "{% endfor %}<role>ASSISTANT</role>"
+)
 QWEN_CHAT = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
@@ -68,6 +74,33 @@ def as_llada(config, tensors):
     return {keys.get(key, key): value for key, value in config.items()}, renamed(tensors, names)
 
 
+def as_llada_moe(config, tensors):
+    dropped = ("intermediate_size", "moe_intermediate_size")
+    return {key: value for key, value in config.items() if key not in dropped} | {
+        "dense_intermediate_size": config["intermediate_size"],
+        "expert_intermediate_size": config["moe_intermediate_size"],
+        "moe_layer_freq": [1] * config["num_hidden_layers"],
+        "norm_topk_prob": None,
+        "qk_layernorm": True,
+    }, tensors
+
+
+def as_llada2(config, tensors):
+    for index in range(config["num_hidden_layers"]):
+        parts = [tensors.pop(f"model.layers.{index}.self_attn.{part}_proj.weight") for part in "qkv"]
+        tensors[f"model.layers.{index}.attention.query_key_value.weight"] = torch.cat(parts)
+    keys = {"n_routed_experts": "num_experts", "n_shared_experts": "num_shared_experts"}
+    names = {
+        "embed_tokens": "word_embeddings",
+        "self_attn.q_norm": "attention.query_layernorm",
+        "self_attn.k_norm": "attention.key_layernorm",
+        "self_attn.o_proj": "attention.dense",
+        "e_score_correction_bias": "expert_bias",
+    }
+    del config["use_qk_norm"]  # the published config leaves it to its default
+    return {keys.get(key, key): value for key, value in config.items()}, renamed(tensors, names)
+
+
 def renamed(tensors, names):
     for old, new in names.items():
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
@@ -91,6 +124,27 @@ MASKED = (*QWEN_TOKENS, "<|mask|>")
 NAMED_MASK = {"mask_token": "<|mask|>"}
 TIED = {"tie_word_embeddings": True}
 WIDE_HEADS = {"head_dim": 64}
+SOFTMAX_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "norm_topk_prob": False,
+}
+GROUPED_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "head_dim": 64,
+    "partial_rotary_factor": 0.5,
+    "use_qk_norm": True,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 48,
+    "n_group": 4,
+    "topk_group": 2,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
 TINY = {
     "llada": Tiny(
         "LLaDAModelLM", "llama", LLADA_CHAT_TOKENS, {"rope_theta": 5e5, "rms_norm_eps": 1e-5},
@@ -115,6 +169,13 @@ TINY = {
     ),
     "fast-dllm": Tiny(
         "Fast_dLLM_QwenForCausalLM", "qwen2", (*QWEN_TOKENS, "|<MASK>|"), config={"bd_size": 32}
+    ),
+    "llada-moe": Tiny(
+        "LLaDAMoEModel", "qwen3_moe", ROLE_TOKENS, SOFTMAX_EXPERTS, chat=ROLE_CHAT, publish=as_llada_moe
+    ),
+    "llada2": Tiny(
+        "LLaDA2MoeModelLM", "glm4_moe", ROLE_TOKENS, GROUPED_EXPERTS, {"eos_token_id": None}, NAMED_MASK,
+        chat=ROLE_CHAT, publish=as_llada2,
     ),
     "llama": Tiny("LlamaForCausalLM", "llama", QWEN_TOKENS, config={"eos_token_id": 482}),
     "qwen2": Tiny("Qwen2ForCausalLM", "qwen2", QWEN_TOKENS),
@@ -156,7 +217,16 @@ def backbone_tensors(name, seed=0):
             elif tiny.backbone != "llama" and part != "v":
                 draw(f"{layer}.self_attn.{part}_norm.weight", head, mean=1.5)
         linear(f"{layer}.self_attn.o_proj", hidden, head * config["num_attention_heads"])
-        mlp(f"{layer}.mlp", config["intermediate_size"])
+        experts = config.get("num_experts") or config.get("n_routed_experts")
+        if not experts or index < config.get("first_k_dense_replace", 0):
+            mlp(f"{layer}.mlp", config["intermediate_size"])
+            continue
+        linear(f"{layer}.mlp.gate", experts, hidden)
+        for expert in range(experts):
+            mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        if tiny.backbone == "glm4_moe":
+            draw(f"{layer}.mlp.gate.e_score_correction_bias", experts, spread=0.1)
+            mlp(f"{layer}.mlp.shared_experts", config["moe_intermediate_size"])
     return tensors
 
 

@@ -94,10 +94,12 @@ def open_device(name: str) -> torch.device:
 
 
 def _check_fp8(spec: ModelSpec, device: torch.device) -> None:
+    if spec.expert_layers:
+        raise ConfigError("--quantization fp8 does not support a mixture of experts; leave it out")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         name = torch.cuda.get_device_name(device)
         raise ConfigError(f"--quantization fp8 needs an Ada or later GPU, which the {name} is not")
-    if spec.hidden_size % 16 or spec.mlp_size % 16:
+    if spec.hidden_size % 16 or spec.mlp_size % 16 or spec.query_size % 16:
         raise ConfigError("--quantization fp8 needs a model whose widths are multiples of 16")
 
 

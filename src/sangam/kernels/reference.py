@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from sangam.core.state import MASKED
 from sangam.kernels import noise
+from sangam.kernels.experts import Experts, ExpertScratch, add_experts
 from sangam.kernels.tables import (
     AttentionWork,
     Candidates,
@@ -78,6 +79,18 @@ class Kernels:
         """SwiGLU. `weight` alternates gate and up rows; `scratch` has room for their product."""
         self.project(x, weight, None, scratch)
         torch.mul(functional.silu(scratch[:, 0::2]), scratch[:, 1::2], out=out)
+
+    def add_experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        scratch: ExpertScratch,
+        gated: Tensor,
+        products: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Add the mixture's output to `out`. `gated` and `products` have room for a row of every pair."""
+        add_experts(x, experts, out)
 
     def rope_and_store(
         self,

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sangam.core.errors import ConfigError
+from sangam.kernels.gating import Gating
 from sangam.models.families import FAMILIES, Family
 from sangam.models.spec import NO_MASK, ModelSpec
 
 _REQUIRED_OF_ALL = {"quantization_config": None, "rope_scaling": None, "rope_type": "default"}
+_BY_LAYER = ("layer_types", "moe_layer_freq")
 
 
 def spec_from_config(
@@ -27,12 +29,14 @@ def spec_from_config(
     rotary_size = int(head_size * min(share := facts.number("rotary_share", 1), 2))
     if not 0 < rotary_size <= head_size or rotary_size % 2:
         raise _invalid("partial_rotary_factor", share)
+    layers, gating = facts.size("layers"), _gating(facts)
+    dense_layers = min(facts.size("dense_layers", 0, least=0), layers) if gating else layers
     spec = ModelSpec(
         architecture=architecture,
         vocab_size=facts.size("vocab_size"),
         hidden_size=hidden_size,
-        mlp_size=facts.size("mlp_size"),
-        layers=facts.size("layers"),
+        mlp_size=facts.size("mlp_size") if dense_layers else 0,
+        layers=layers,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -49,6 +53,9 @@ def spec_from_config(
         max_positions=facts.size("max_positions"),
         causal_block=facts.size("causal_block", 0) or None,
         sub_block=facts.size("sub_block", 0) or None,
+        gating=gating,
+        expert_size=facts.size("expert_size") if gating else 0,
+        expert_layers=layers - dense_layers,
     )
     if spec.mask_id >= spec.vocab_size:
         raise ConfigError(
@@ -73,8 +80,11 @@ class _Facts:
         if not isinstance(rope, dict):
             raise _invalid("rope_parameters", rope)
         self._config, self._family = {**config, **rope}, family
+        self.has_experts = "experts" in family.config_keys
         for key, assumed in {**family.required, **_REQUIRED_OF_ALL}.items():
-            if (value := self._config.get(key)) is not None and value != assumed:
+            value = self._config.get(key)
+            each = value if isinstance(value, list) and key in _BY_LAYER else [value]
+            if value is not None and any(item != assumed for item in each):
                 raise ConfigError(f"config.json sets {key} to {value!r}; only {assumed!r} is supported")
 
     def size(self, name: str, default: int | None = None, least: int = 1) -> int:
@@ -101,6 +111,30 @@ class _Facts:
         if (value := self._family.facts.get(name, default)) is None:
             raise ConfigError(f"config.json lacks {keys[0]}")
         return value
+
+
+def _gating(facts: _Facts) -> Gating | None:
+    if not facts.has_experts:
+        return None
+    experts, chosen = facts.size("experts"), facts.size("chosen_experts")
+    groups, kept = facts.size("expert_groups", 1), facts.size("kept_groups", 1)
+    members = experts // groups
+    if experts % groups or kept > groups or chosen > kept * members or (kept < groups and members < 2):
+        within = f" in {kept} of {groups} groups" * (max(kept, groups) > 1)
+        raise ConfigError(f"config.json cannot choose {chosen} of {experts} experts{within}")
+    if (shared := facts.size("shared_experts", 0, least=0)) > 1:
+        raise ConfigError(f"config.json has {shared} shared experts; at most one is supported")
+    return Gating(
+        experts=experts,
+        chosen=chosen,
+        shared=shared,
+        sigmoid=facts.flag("sigmoid_scores"),
+        biased=facts.flag("expert_bias"),
+        groups=groups,
+        kept_groups=kept,
+        normalized=facts.flag("normalized_shares") and chosen > 1,
+        scale=facts.number("share_scale", 1),
+    )
 
 
 def _mask_id(config: Mapping[str, Any], family: Family, find_mask: Callable[[Family], int]) -> int:

@@ -33,10 +33,19 @@ _USUAL_TENSORS = {
     "gate": "model.layers.{}.mlp.gate_proj",
     "up": "model.layers.{}.mlp.up_proj",
     "down": "model.layers.{}.mlp.down_proj",
+    "scorer": "model.layers.{}.mlp.gate",
+    "expert_gate": "model.layers.{}.mlp.experts.{}.gate_proj",
+    "expert_up": "model.layers.{}.mlp.experts.{}.up_proj",
+    "expert_down": "model.layers.{}.mlp.experts.{}.down_proj",
     "final_norm": "model.norm",
     "head": "lm_head",
 }
-_USUAL_REQUIRED = {"hidden_act": "silu", "use_sliding_window": False, "attention_bias": False}
+_USUAL_REQUIRED = {
+    "hidden_act": "silu",
+    "use_sliding_window": False,
+    "attention_bias": False,
+    "layer_types": "full_attention",
+}
 
 # How far a family has been checked.
 _RANDOM = "tiny random weights, against transformers"
@@ -52,7 +61,7 @@ class Family:
     facts: Mapping[str, float] = field(default_factory=dict)  # where config.json does not state them
     # Options that we do not implement, with the value that we assume.
     required: Mapping[str, object] = field(default_factory=_USUAL_REQUIRED.copy)
-    # Our name -> the checkpoint's, without ".weight"; {} is the layer.
+    # Our name -> the checkpoint's, without ".weight"; {} is the layer, and then the expert.
     tensors: Mapping[str, str] = field(default_factory=_USUAL_TENSORS.copy)
     # Where one architecture was trained in two ways, only a word in the model's name tells which: the
     # size of its causal blocks, or None for full attention. The first is assumed.
@@ -169,6 +178,74 @@ FAST_DLLM = Family(
     mask_token="|<MASK>|",
 )
 
+_EXPERT_KEYS = _USUAL_KEYS | {"experts": ("num_experts",), "chosen_experts": ("num_experts_per_tok",)}
+
+LLADA_MOE = Family(
+    name="LLaDA-MoE",
+    models=("inclusionAI/LLaDA-MoE-7B-A1B-Instruct", "inclusionAI/LLaDA-MoE-7B-A1B-Base"),
+    config_keys=_EXPERT_KEYS
+    | {"expert_size": ("expert_intermediate_size", "moe_intermediate_size"), "qk_norm": ("qk_layernorm",)},
+    facts=_QWEN3,
+    required=_USUAL_REQUIRED
+    | {
+        "clip_qkv": None,
+        "moe_layer_freq": 1,
+        "moe_router_score_function": "softmax",
+        "moe_router_enable_expert_bias": False,
+        "norm_topk_prob": False,
+        "shared_expert_intermediate_size": None,
+    },
+    mask_id=156895,
+    end_of_turn_tokens=("<|role_end|>", "<|endoftext|>"),
+)
+
+LLADA2 = Family(
+    name="LLaDA2",
+    models=("inclusionAI/LLaDA2.0-mini", "inclusionAI/LLaDA2.1-mini"),
+    config_keys=_EXPERT_KEYS
+    | {
+        "qk_norm": ("use_qk_norm",),
+        "expert_size": ("moe_intermediate_size",),
+        "shared_experts": ("num_shared_experts",),
+        "dense_layers": ("first_k_dense_replace",),
+        "expert_groups": ("n_group",),
+        "kept_groups": ("topk_group",),
+        "share_scale": ("routed_scaling_factor",),
+    },
+    facts={
+        "causal_block": 32,
+        "qk_norm": True,
+        "rotary_share": 0.5,
+        "sigmoid_scores": True,
+        "expert_bias": True,
+        "expert_groups": 8,
+        "kept_groups": 4,
+        "normalized_shares": True,
+        "share_scale": 2.5,
+    },
+    required=_USUAL_REQUIRED
+    | {
+        "use_bias": False,
+        "use_qkv_bias": False,
+        "norm_head": False,
+        "norm_topk_prob": True,
+        "score_function": "sigmoid",
+    },
+    tensors=_USUAL_TENSORS
+    | {
+        "embedding": "model.word_embeddings",
+        "qkv": "model.layers.{}.attention.query_key_value",
+        "query_norm": "model.layers.{}.attention.query_layernorm",
+        "key_norm": "model.layers.{}.attention.key_layernorm",
+        "output": "model.layers.{}.attention.dense",
+        "shared_gate": "model.layers.{}.mlp.shared_experts.gate_proj",
+        "shared_up": "model.layers.{}.mlp.shared_experts.up_proj",
+        "shared_down": "model.layers.{}.mlp.shared_experts.down_proj",
+    },
+    mask_id=156895,
+    end_of_turn_tokens=LLADA_MOE.end_of_turn_tokens,
+)
+
 # An ordinary causal model is a block-causal one with blocks of one token and shifted logits.
 _CAUSAL = {"shifted": True, "causal_block": 1}
 
@@ -192,6 +269,9 @@ FAMILIES: Mapping[str, Family] = {
     "A2DQwen2LMHeadModel": DLLM_QWEN2,
     "SDARForCausalLM": SDAR,
     "Fast_dLLM_QwenForCausalLM": FAST_DLLM,
+    "LLaDAMoEModel": LLADA_MOE,
+    "LLaDAMoEModelLM": LLADA_MOE,
+    "LLaDA2MoeModelLM": LLADA2,
     "LlamaForCausalLM": LLAMA,
     "Qwen2ForCausalLM": QWEN2,
     "Qwen3ForCausalLM": QWEN3,

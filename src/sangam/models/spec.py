@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sangam.kernels.gating import Gating
+
 NO_MASK = -1  # the `mask_id` of an ordinary causal model, which never runs a masked row
 
 
@@ -10,7 +12,7 @@ class ModelSpec:
     architecture: str  # the key of its family
     vocab_size: int  # rows of the embedding; the tokenizer may have fewer tokens
     hidden_size: int
-    mlp_size: int
+    mlp_size: int  # of the layers without experts; 0 if there are none
     layers: int
     heads: int
     kv_heads: int
@@ -29,6 +31,9 @@ class ModelSpec:
     # Block-causal attention: a position sees its own block, counted from position 0, and all earlier ones.
     causal_block: int | None = None  # None is full attention
     sub_block: int | None = None  # a block's parts of this size are finished from left to right
+    gating: Gating | None = None  # None is a model without experts
+    expert_size: int = 0
+    expert_layers: int = 0  # the last so many layers have experts in place of their MLP
 
     @property
     def query_size(self) -> int:
@@ -44,11 +49,26 @@ class ModelSpec:
 
     @property
     def projection_parameters(self) -> int:
-        return self.layers * self.hidden_size * (self.qkv_size + self.query_size + 3 * self.mlp_size)
+        """In all the layers' matrices."""
+        return self._projection_parameters(self.gating.all_experts if self.gating else 0)
+
+    @property
+    def active_projection_parameters(self) -> int:
+        """Those that one row is multiplied by."""
+        return self._projection_parameters(self.gating.per_row if self.gating else 0)
+
+    def _projection_parameters(self, experts: int) -> int:
+        attention = self.layers * (self.qkv_size + self.query_size)
+        dense = (self.layers - self.expert_layers) * 3 * self.mlp_size
+        scorer = self.gating.experts if self.gating else 0
+        return self.hidden_size * (
+            attention + dense + self.expert_layers * (scorer + experts * 3 * self.expert_size)
+        )
 
     @property
     def parameters(self) -> int:
         norms = (2 * self.layers + 1) * self.hidden_size + 2 * self.layers * self.head_size * self.qk_norm
         biases = self.layers * self.qkv_size * self.qkv_bias
+        biases += self.expert_layers * self.gating.experts if self.gating and self.gating.biased else 0
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return self.projection_parameters + norms + biases + embeddings

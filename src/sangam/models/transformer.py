@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sangam.kernels.experts import Experts, ExpertScratch
 from sangam.kernels.reference import FP8, Kernels
 from sangam.kernels.tables import AttentionWork, Matrix, PagedKV
 from sangam.models.spec import ModelSpec
@@ -27,18 +28,22 @@ class TrunkRows:
 
 
 def _buffer_sizes(spec: ModelSpec, rows: int) -> dict[str, int]:
+    per_row = spec.gating.per_row if spec.gating else 0
+    widest = max(2 * spec.mlp_size, spec.query_size, per_row * spec.hidden_size)
     return {
         "hidden": rows * spec.hidden_size,
         "head_hidden": rows * spec.hidden_size,
-        "normed": rows * max(spec.hidden_size, spec.mlp_size // 2),  # or any operand in FP8
+        "normed": rows
+        * max(spec.hidden_size, spec.mlp_size // 2, spec.query_size // 2),  # or any operand in FP8
         "qkv": rows * spec.qkv_size,
-        "mixed": rows * max(spec.query_size, spec.mlp_size),
-        "wide": max(rows * max(2 * spec.mlp_size, spec.query_size), min(rows, LOGIT_ROWS) * spec.vocab_size),
+        "mixed": rows * max(spec.query_size, spec.mlp_size, per_row * spec.expert_size),
+        "wide": max(rows * widest, min(rows, LOGIT_ROWS) * spec.vocab_size),
     }
 
 
 def activation_bytes(spec: ModelSpec, rows: int, dtype: torch.dtype) -> int:
-    return sum(_buffer_sizes(spec, rows).values()) * dtype.itemsize
+    tables = ExpertScratch.bytes_for(spec.gating, rows) if spec.gating else 0
+    return sum(_buffer_sizes(spec, rows).values()) * dtype.itemsize + tables
 
 
 class Transformer:
@@ -51,6 +56,7 @@ class Transformer:
         like = weights.embedding
         self._buffers = {name: like.new_empty(size) for name, size in _buffer_sizes(spec, max_rows).items()}
         self._scales = like.new_empty(max_rows, dtype=torch.float32)
+        self._expert_scratch = ExpertScratch.new(spec.gating, max_rows, like.device) if spec.gating else None
         rotated = spec.head_size - spec.unrotated_size
         frequencies = 1 / spec.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
         angles = torch.outer(torch.arange(max_positions).float(), frequencies)
@@ -99,12 +105,17 @@ class Transformer:
         mixed = self._view("mixed", count, spec.query_size)
         kernels.attention(queries, attention, kv, index, mixed)
         kernels.project_and_add(self._operand(mixed), layer.output, hidden)
-        gated, scratch = (
-            self._view("mixed", count, spec.mlp_size),
-            self._view("wide", count, 2 * spec.mlp_size),
-        )
-        kernels.project_gated(self._normed(hidden, layer.mlp_norm), layer.gate_up, scratch, gated)
-        kernels.project_and_add(self._operand(gated), layer.down, hidden)
+        normed = self._normed(hidden, layer.mlp_norm)
+        if isinstance(mlp := layer.mlp, Experts):
+            assert self._expert_scratch is not None
+            pairs = count * mlp.gating.per_row
+            gated = self._view("mixed", pairs, spec.expert_size)
+            products = self._view("wide", pairs, spec.hidden_size)
+            kernels.add_experts(normed.values, mlp, self._expert_scratch, gated, products, hidden)
+        else:
+            gated = self._view("mixed", count, spec.mlp_size)
+            kernels.project_gated(normed, mlp.gate_up, self._view("wide", count, 2 * spec.mlp_size), gated)
+            kernels.project_and_add(self._operand(gated), mlp.down, hidden)
 
     def _normed(self, hidden: Tensor, weight: Tensor) -> Matrix:
         out = self._fp8_like(hidden) if self._weights.fp8 else Matrix(self._view("normed", *hidden.shape))

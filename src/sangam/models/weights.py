@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sangam.core.errors import ConfigError
+from sangam.kernels.experts import Experts
 from sangam.kernels.reference import FP8, store
 from sangam.kernels.tables import HeadNorm, Matrix
 from sangam.models.families import FAMILIES
@@ -21,6 +22,12 @@ _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
 @dataclass(frozen=True)
+class MLP:
+    gate_up: Matrix  # gate and up rows alternate, so that one tile of the product holds both
+    down: Matrix
+
+
+@dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
     qkv: Matrix
@@ -28,8 +35,7 @@ class Layer:
     qk_norm: HeadNorm | None
     output: Matrix
     mlp_norm: Tensor
-    gate_up: Matrix  # gate and up rows alternate, so that one tile of the product holds both
-    down: Matrix
+    mlp: MLP | Experts
 
 
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, fp8: bool) -> int:
@@ -51,6 +57,18 @@ class Weights:
                 return Matrix(new(rows, columns, dtype=FP8), new(rows, dtype=torch.float32))
             return Matrix(new(rows, columns))
 
+        def mlp(layer: int) -> MLP | Experts:
+            hidden, gating = spec.hidden_size, spec.gating
+            if gating is None or layer < spec.layers - spec.expert_layers:
+                return MLP(projection(2 * spec.mlp_size, hidden), projection(hidden, spec.mlp_size))
+            return Experts(
+                gating,
+                scorer=new(gating.experts, hidden),
+                bias=new(gating.experts, dtype=torch.float32) if gating.biased else None,
+                gate_up=new(gating.all_experts, 2 * spec.expert_size, hidden),
+                down=new(gating.all_experts, hidden, spec.expert_size),
+            )
+
         self.spec, self.fp8 = spec, fp8
         self.embedding = new(spec.vocab_size, spec.hidden_size)
         self.layers = [
@@ -61,10 +79,9 @@ class Weights:
                 qk_norm=HeadNorm(new(2, spec.head_size), spec.norm_eps) if spec.qk_norm else None,
                 output=projection(spec.hidden_size, spec.query_size),
                 mlp_norm=new(spec.hidden_size),
-                gate_up=projection(2 * spec.mlp_size, spec.hidden_size),
-                down=projection(spec.hidden_size, spec.mlp_size),
+                mlp=mlp(index),
             )
-            for _ in range(spec.layers)
+            for index in range(spec.layers)
         ]
         self.final_norm = new(spec.hidden_size)
         self.head = self.embedding if spec.tied_embeddings else new(spec.vocab_size, spec.hidden_size)
@@ -78,28 +95,8 @@ class Weights:
         outer = {"embedding": self.embedding, "final_norm": self.final_norm}
         outer |= {} if spec.tied_embeddings else {"head": self.head}
         targets = {f"{names[part]}.weight": Matrix(tensor) for part, tensor in outer.items()}
-        qkv_rows = {
-            "query": slice(spec.query_size),
-            "key": slice(spec.query_size, -spec.kv_size),
-            "value": slice(-spec.kv_size, None),
-        }
         for index, layer in enumerate(self.layers):
-            parts = {
-                "attention_norm": Matrix(layer.attention_norm),
-                **{part: layer.qkv.rows(rows) for part, rows in qkv_rows.items()},
-                "output": layer.output,
-                "mlp_norm": Matrix(layer.mlp_norm),
-                "gate": layer.gate_up.rows(slice(0, None, 2)),
-                "up": layer.gate_up.rows(slice(1, None, 2)),
-                "down": layer.down,
-            }
-            if layer.qk_norm is not None:
-                parts["query_norm"], parts["key_norm"] = map(Matrix, layer.qk_norm.gains)
-            targets |= {f"{names[part].format(index)}.weight": target for part, target in parts.items()}
-            if (bias := layer.qkv_bias) is not None:
-                targets |= {
-                    f"{names[part].format(index)}.bias": Matrix(bias[rows]) for part, rows in qkv_rows.items()
-                }
+            targets |= _layer_targets(spec, names, index, layer)
         return targets
 
     def randomize(self) -> None:
@@ -154,6 +151,46 @@ class Weights:
         if missing:
             raise ConfigError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
         return found
+
+
+def _layer_targets(spec: ModelSpec, names: Mapping[str, str], index: int, layer: Layer) -> dict[str, Matrix]:
+    targets = {}
+
+    def add(part: str, target: Matrix | Tensor, kind: str = "weight", expert: int | None = None) -> None:
+        name = f"{names[part].format(index, expert)}.{kind}"
+        targets[name] = target if isinstance(target, Matrix) else Matrix(target)
+
+    def add_mlp(prefix: str, gate_up: Matrix, down: Matrix, expert: int | None = None) -> None:
+        add(f"{prefix}gate", gate_up.rows(slice(0, None, 2)), expert=expert)
+        add(f"{prefix}up", gate_up.rows(slice(1, None, 2)), expert=expert)
+        add(f"{prefix}down", down, expert=expert)
+
+    apart = {
+        "query": slice(spec.query_size),
+        "key": slice(spec.query_size, -spec.kv_size),
+        "value": slice(-spec.kv_size, None),
+    }
+    add("attention_norm", layer.attention_norm)
+    for part, rows in ({"qkv": slice(None)} if "qkv" in names else apart).items():
+        add(part, layer.qkv.rows(rows))
+        if layer.qkv_bias is not None:
+            add(part, layer.qkv_bias[rows], "bias")
+    if layer.qk_norm is not None:
+        add("query_norm", layer.qk_norm.gains[0])
+        add("key_norm", layer.qk_norm.gains[1])
+    add("output", layer.output)
+    add("mlp_norm", layer.mlp_norm)
+    if isinstance(mlp := layer.mlp, MLP):
+        add_mlp("", mlp.gate_up, mlp.down)
+        return targets
+    add("scorer", mlp.scorer)
+    if mlp.bias is not None:
+        add("scorer", mlp.bias, "expert_bias")
+    for expert, (gate_up, down) in enumerate(zip(mlp.gate_up, mlp.down, strict=True)):
+        add_mlp(
+            "expert_" if expert < mlp.gating.experts else "shared_", Matrix(gate_up), Matrix(down), expert
+        )
+    return targets
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -9,7 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
-from sangam.kernels.fused import projection, rowwise, sampling
+from sangam.kernels.experts import Experts, ExpertScratch
+from sangam.kernels.fused import mixing, projection, rowwise, sampling
 from sangam.kernels.fused.attending import Attention, choose_tiling
 from sangam.kernels.fused.gpu import GPU
 from sangam.kernels.reference import Kernels
@@ -83,6 +84,17 @@ class FusedKernels(Kernels):
             rowwise.swiglu[rows, triton.cdiv(width, 1024)](
                 scratch, out, width, 1024, self._early, launch_pdl=self._early
             )
+
+    def add_experts(
+        self,
+        x: Tensor,
+        experts: Experts,
+        scratch: ExpertScratch,
+        gated: Tensor,
+        products: Tensor,
+        out: Tensor,
+    ) -> None:
+        mixing.add_experts(x, experts, scratch, gated, products, out, self._gpu)
 
     def rope_and_store(
         self,

@@ -1,0 +1,225 @@
+"""The kernels of a mixture of experts. `kernels.experts.ExpertScratch` describes their tables.
+
+Their grids depend only on the number of rows, and they use no atomics. So a graph can replay them, and a
+row's result is the same every time.
+"""
+
+import triton
+import triton.language as tl
+
+from sangam.kernels.experts import TILE_RECORD
+from sangam.kernels.fused.launching import await_inputs
+
+_RECORD = tl.constexpr(TILE_RECORD)
+_TAKEN = tl.constexpr(float("-inf"))
+_NO_NUMBER = tl.constexpr(2**30)
+
+
+@triton.jit(do_not_specialize=["height"])
+def multiply_by_expert(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    height: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    MODE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A tile of rows times the transpose of their expert's [WIDTH, DEPTH] weights.
+
+    "gated" reads the step's rows and writes their SwiGLU in sorted order. "down" reads that and writes a
+    row for each pair. "score" has one matrix for all rows, and needs no tables.
+    """
+    await_inputs(EARLY)
+    # Programs that run together then share an expert's weights, through the L2 cache.
+    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tile, first_column = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES * COLUMNS
+    if MODE == "score":
+        first, end = tile * ROWS, height
+    else:
+        weights += tl.load(tiles + tile * _RECORD).to(tl.int64) * (WIDTH * DEPTH)
+        first, end = tl.load(tiles + tile * _RECORD + 1), tl.load(tiles + tile * _RECORD + 2)
+    if first >= end:
+        return
+    places = first + tl.arange(0, ROWS)
+    real = places < end
+    sources, targets = places, places
+    if MODE == "gated":
+        sources = tl.load(order + places, real, 0) % height
+    if MODE == "down":
+        targets = tl.load(order + places, real, 0)
+
+    columns, depths = first_column + tl.arange(0, COLUMNS), tl.arange(0, STEP)
+    left = x + sources.to(tl.int64)[:, None] * DEPTH + depths[None, :]
+    right = weights + tl.minimum(columns, WIDTH - 1)[None, :] * DEPTH + depths[:, None]
+    product = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for depth in range(0, DEPTH, STEP):
+        if DEPTH % STEP == 0:
+            rows, matrix = tl.load(left, real[:, None], 0.0), tl.load(right)
+        else:
+            inside = depth + depths < DEPTH
+            rows = tl.load(left, real[:, None] & inside[None, :], 0.0)
+            matrix = tl.load(right, inside[:, None], 0.0)
+        product = tl.dot(rows, matrix, product, input_precision="ieee")
+        left += STEP
+        right += STEP
+
+    if MODE == "gated":
+        gate, up = tl.split(product.reshape(ROWS, COLUMNS // 2, 2))
+        _store(tl.fdiv(gate * up, 1 + tl.exp(-gate)), out, targets, real, first_column // 2, WIDTH // 2)
+    else:
+        _store(product, out, targets, real, first_column, WIDTH)
+
+
+@triton.jit
+def _store(
+    values: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    columns = first_column + tl.arange(0, values.shape[1])[None, :]
+    target = out + rows.to(tl.int64)[:, None] * WIDTH + columns
+    tl.store(target, values.to(out.dtype.element_ty), real[:, None] & (columns < WIDTH))
+
+
+@triton.jit
+def _best(merits: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    """The lowest number among those of the highest merit."""
+    return tl.min(tl.where(merits == tl.max(merits), numbers, _NO_NUMBER))
+
+
+@triton.jit(do_not_specialize=["height"])
+def choose_experts(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    picks: tl.tensor,
+    shares: tl.tensor,
+    height: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALIZED: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    MEMBER_BLOCK: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """One program takes a row. Even a row of NaN, such as a graph's padding, gets distinct experts."""
+    await_inputs(EARLY)
+    row = tl.program_id(0)
+    groups, members = tl.arange(0, GROUP_BLOCK), tl.arange(0, MEMBER_BLOCK)[None, :]
+    exists = (groups[:, None] < GROUPS) & (members < EXPERTS // GROUPS)
+    experts = tl.where(exists, groups[:, None] * (EXPERTS // GROUPS) + members, _NO_NUMBER)
+    scores = tl.load(logits + row * EXPERTS + experts, exists, _TAKEN)
+    if SIGMOID:
+        scores = tl.sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores = scores / tl.sum(scores)
+    scores = tl.where(scores >= 0, scores, 0.0)
+    merits = scores
+    if bias is not None:
+        merits += tl.load(bias + experts, exists, 0.0)
+    merits = tl.where(exists, tl.where(tl.abs(merits) < 1e30, merits, 0.0), _TAKEN)
+
+    if KEPT_GROUPS < GROUPS:
+        best = tl.max(merits, 1)
+        leader = tl.min(tl.where(merits == best[:, None], members, _NO_NUMBER), 1)
+        group_merits = best + tl.max(tl.where(members == leader[:, None], _TAKEN, merits), 1)
+        for _ in tl.static_range(KEPT_GROUPS):
+            group_merits = tl.where(groups == _best(group_merits, groups), _TAKEN, group_merits)
+        merits = tl.where(group_merits[:, None] == _TAKEN, merits, _TAKEN)
+
+    ranks = tl.arange(0, RANK_BLOCK)
+    picked = ranks + (EXPERTS - CHOSEN)  # the shared experts follow the chosen ones
+    weights = tl.zeros((RANK_BLOCK,), tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        expert = _best(merits, experts)
+        picked = tl.where(ranks == rank, expert, picked)
+        weights = tl.where(ranks == rank, tl.sum(tl.where(experts == expert, scores, 0.0)), weights)
+        merits = tl.where(experts == expert, _TAKEN, merits)
+    if NORMALIZED:
+        weights = weights / (tl.sum(weights) + 1e-20)
+    tl.store(picks + ranks * height + row, picked, ranks < PER_ROW)
+    tl.store(shares + ranks * height + row, tl.where(ranks < CHOSEN, weights * SCALE, 1.0), ranks < PER_ROW)
+
+
+@triton.jit(do_not_specialize=["height", "tile_rows"])
+def sort_by_expert(
+    picks: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    height: tl.tensor,
+    tile_rows: tl.tensor,
+    PER_ROW: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """One program lists an expert's pairs and tiles, and needs nothing from the other programs.
+
+    An expert whose places are [start, end) owns the tiles from start // tile_rows + expert up to
+    end // tile_rows + expert. Those are enough, at most one is empty, and the next expert's follow on.
+    """
+    await_inputs(EARLY)
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, height, BLOCK):
+        for rank in tl.static_range(PER_ROW):
+            pick = tl.load(picks + rank * height + first + lanes, first + lanes < height, _NO_NUMBER)
+            earlier += (pick < expert).to(tl.int32)
+    start = tl.sum(earlier)
+
+    end = start
+    for first in range(0, height, BLOCK):
+        pairs = tl.full((BLOCK,), -1, tl.int32)
+        for rank in tl.static_range(PER_ROW):
+            pair = rank * height + first + lanes
+            pairs = tl.where(tl.load(picks + pair, first + lanes < height, _NO_NUMBER) == expert, pair, pairs)
+        mine = (pairs >= 0).to(tl.int32)
+        tl.store(order + end + tl.cumsum(mine, 0) - 1, pairs, pairs >= 0)
+        end += tl.sum(mine)
+
+    count = end // tile_rows - start // tile_rows + 1
+    for first in range(0, count, BLOCK):
+        records = tiles + (start // tile_rows + expert + first + lanes) * _RECORD
+        owned = first + lanes < count
+        tl.store(records, expert, owned)
+        tl.store(records + 1, start + (first + lanes) * tile_rows, owned)
+        tl.store(records + 2, end, owned)
+
+
+@triton.jit(do_not_specialize=["height"])
+def add_shares(
+    products: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    height: tl.tensor,
+    WIDTH: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    total = tl.load(out + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    for rank in tl.static_range(PER_ROW):
+        pair = rank * height + row
+        total += tl.load(shares + pair) * tl.load(products + pair * WIDTH + columns, inside, 0.0).to(
+            tl.float32
+        )
+    tl.store(out + row * WIDTH + columns, total, inside)

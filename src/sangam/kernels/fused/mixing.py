@@ -1,0 +1,85 @@
+"""Chooses tile shapes for a mixture of experts, and launches its six kernels."""
+
+import math
+from typing import Literal
+
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from sangam.kernels.experts import FEWEST_TILE_ROWS, Experts, ExpertScratch
+from sangam.kernels.fused import experts as kernels
+from sangam.kernels.fused.gpu import GPU
+from sangam.kernels.fused.projection import ProductTile
+
+# Each serves up to so many rows for the average expert. With few rows the time goes in reading weights,
+# which many small programs do best; with many it goes in arithmetic, which large tiles do best.
+_FEW_ROWS = ProductTile(FEWEST_TILE_ROWS, 64, 256, 4, 4)
+_HOPPER_TILES = {
+    8: _FEW_ROWS,
+    48: ProductTile(64, 128, 128, 4, 4),
+    math.inf: ProductTile(128, 256, 128, 8, 4),
+}
+_PORTABLE_TILES = {
+    8: _FEW_ROWS,
+    96: ProductTile(64, 128, 128, 4, 3),
+    math.inf: ProductTile(128, 128, 128, 8, 3),
+}
+_FLOAT32_TILE = ProductTile(32, 64, 64, 4, 2)  # without tensor cores, larger ones only compile slowly
+_SCORE_TILE = ProductTile(64, 64, 256, 4, 3)
+_SORT_BLOCK = 2048
+_SUM_BLOCK = 1024
+
+
+def choose_tile(rows_per_expert: float, itemsize: int, gpu: GPU) -> ProductTile:
+    if itemsize > 2:
+        return _FLOAT32_TILE
+    tiles = _HOPPER_TILES if gpu.hopper else _PORTABLE_TILES
+    return next(tile for most, tile in tiles.items() if rows_per_expert <= most)
+
+
+def add_experts(
+    x: Tensor,
+    experts: Experts,
+    scratch: ExpertScratch,
+    gated: Tensor,
+    products: Tensor,
+    out: Tensor,
+    gpu: GPU,
+) -> None:
+    gating, (height, hidden), early = experts.gating, x.shape, gpu.native_hopper
+
+    def multiply(
+        mode: Literal["score", "gated", "down"],
+        source: Tensor,
+        weights: Tensor,
+        target: Tensor,
+        tile: ProductTile,
+        tiles: int,
+    ) -> None:
+        width, depth = weights.shape[-2:]
+        kernels.multiply_by_expert[tiles * cdiv(width, tile.columns),](
+            source, weights, target, scratch.order, scratch.tiles, height, width, depth,
+            tile.rows, tile.columns, tile.depth_bytes // x.itemsize, mode, early,
+            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=early,
+        )  # fmt: skip
+
+    tile = _FLOAT32_TILE if x.itemsize > 2 else _SCORE_TILE
+    multiply("score", x, experts.scorer, scratch.logits, tile, cdiv(height, tile.rows))
+    kernels.choose_experts[height,](
+        scratch.logits, experts.bias, scratch.picks, scratch.shares, height,
+        gating.experts, gating.chosen, gating.per_row, gating.groups, gating.kept_groups,
+        gating.sigmoid, gating.normalized, gating.scale,
+        *map(next_power_of_2, (gating.groups, gating.experts // gating.groups, gating.per_row)),
+        early, num_warps=1, launch_pdl=early,
+    )  # fmt: skip
+    tile = choose_tile(height * gating.chosen / gating.experts, x.itemsize, gpu)
+    kernels.sort_by_expert[gating.all_experts,](
+        scratch.picks, scratch.order, scratch.tiles, height, tile.rows, gating.per_row, _SORT_BLOCK, early,
+        num_warps=8, launch_pdl=early,
+    )  # fmt: skip
+    tiles = height * gating.per_row // tile.rows + gating.all_experts
+    multiply("gated", x, experts.gate_up, gated, tile, tiles)
+    multiply("down", gated, experts.down, products, tile, tiles)
+    kernels.add_shares[height, cdiv(hidden, _SUM_BLOCK)](
+        products, scratch.shares, out, height, hidden, gating.per_row, _SUM_BLOCK, early, launch_pdl=early
+    )

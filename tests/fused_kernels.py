@@ -1,0 +1,32 @@
+"""What the tests of the Triton kernels share."""
+
+import math
+
+import pytest
+import torch
+from engines import FUSED_DEVICE as DEVICE
+
+pytest.importorskip("triton")
+from sangam.kernels.fused.backend import FusedKernels
+from sangam.kernels.fused.gpu import GPU
+
+ON_GPU = DEVICE.type == "cuda"
+HAS_HOPPER = not ON_GPU or torch.cuda.get_device_capability()[0] == 9
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter lacks bfloat16
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def fused(heads=4, kv_heads=4, head_size=64, dtype=torch.float32, hopper=False, processors=132):
+    if hopper and not HAS_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    return FusedKernels(
+        heads, kv_heads, head_size, dtype, GPU(hopper, processors, interpreted=not ON_GPU), DEVICE
+    )
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def poisoned(*shape, dtype):
+    return torch.full(shape, math.nan, dtype=dtype, device=DEVICE)

@@ -1,0 +1,133 @@
+"""The grouped products of a mixture of experts against their reference."""
+
+import math
+
+import pytest
+import torch
+from engines import FUSED_DEVICE as DEVICE
+from fused_kernels import HALF, ON_GPU, TOLERANCE, fused, poisoned, randn
+
+from sangam.kernels.experts import TILE_RECORD, Experts, ExpertScratch, add_experts, choose_experts
+from sangam.kernels.fused.experts import sort_by_expert
+from sangam.kernels.gating import Gating
+
+GROUPED = {"sigmoid": True, "biased": True, "normalized": True, "scale": 2.5, "shared": 1}
+SOFTMAX = Gating(experts=5, chosen=3)
+SIGMOID = Gating(experts=9, chosen=3, groups=3, kept_groups=2, **GROUPED)
+LLADA_MOE = Gating(experts=64, chosen=8)
+LLADA2 = Gating(experts=256, chosen=8, groups=8, kept_groups=4, **GROUPED)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def random_experts(gating, hidden, width, dtype):
+    return Experts(
+        gating,
+        scorer=randn(gating.experts, hidden, dtype=dtype) * hidden**-0.5,
+        bias=0.1 * randn(gating.experts) if gating.biased else None,
+        gate_up=randn(gating.all_experts, 2 * width, hidden, dtype=dtype) * hidden**-0.5,
+        down=randn(gating.all_experts, hidden, width, dtype=dtype) * width**-0.5,
+    )
+
+
+class Mixture:
+    """The fused path, with buffers in which anything that is read before it is written shows."""
+
+    def __init__(self, experts, rows, hopper=False):
+        (_, hidden, width), dtype, pairs = (
+            experts.down.shape,
+            experts.down.dtype,
+            rows * experts.gating.per_row,
+        )
+        self.kernels, self.experts = fused(hopper=hopper), experts
+        self.scratch = ExpertScratch.new(experts.gating, rows, DEVICE)
+        for buffer in vars(self.scratch).values():
+            buffer.fill_(math.nan if buffer.is_floating_point() else 0)
+        self.buffers = poisoned(pairs, width, dtype=dtype), poisoned(pairs, hidden, dtype=dtype)
+
+    def add(self, x, out):
+        self.kernels.add_experts(x, self.experts, self.scratch, *self.buffers, out)
+        return out
+
+    def picks(self):
+        return self.scratch.picks.view(self.experts.gating.per_row, -1).T
+
+
+def assert_like_the_reference(experts, rows, hopper):
+    x = randn(rows, experts.scorer.shape[1], dtype=experts.scorer.dtype)
+    start, mixture = 0.1 * torch.randn_like(x), Mixture(experts, rows, hopper)
+    actual, expected = mixture.add(x, start.clone()), start.to(torch.float32, copy=True)
+    exact = Experts(
+        experts.gating, experts.scorer, experts.bias, experts.gate_up.float(), experts.down.float()
+    )
+    add_experts(x.float(), exact, expected)
+    # Among thousands of rows, rounding tips a close call between two experts.
+    alike = (mixture.picks().sort().values == choose_experts(x, experts)[0].sort().values).all(1)
+    assert (~alike).sum() <= (1 + rows // 500) * ON_GPU
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors[alike].max() < TOLERANCE[x.dtype]
+
+
+@pytest.mark.parametrize(
+    ("gating", "rows", "dtype", "hopper"),
+    [
+        (SOFTMAX, 1, HALF, True),
+        (SOFTMAX, 11, torch.float32, False),
+        (SOFTMAX, 81, HALF, True),
+        (SIGMOID, 19, HALF, False),
+        (SIGMOID, 26, HALF, True),
+    ],
+)
+def test_uneven_sizes(gating, rows, dtype, hopper):
+    assert_like_the_reference(random_experts(gating, 144, 48, dtype), rows, hopper)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
+@pytest.mark.parametrize(("gating", "width"), [(LLADA_MOE, 1024), (LLADA2, 512)], ids=["llada-moe", "llada2"])
+def test_the_real_sizes(gating, width, hopper):
+    experts = random_experts(gating, 2048, width, HALF)
+    for rows in (32, 300, 1300, 8191):
+        assert_like_the_reference(experts, rows, hopper)
+
+
+@pytest.mark.parametrize("gating", [SOFTMAX, SIGMOID], ids=["softmax", "sigmoid"])
+def test_a_row_of_garbage_gets_real_experts_and_harms_no_other(gating):
+    experts, x = random_experts(gating, 64, 32, HALF), randn(5, 64, dtype=HALF)
+    clean = Mixture(experts, 5).add(x, torch.zeros_like(x))
+    x[1], x[2, 0], x[3] = math.nan, math.inf, 0
+    mixture = Mixture(experts, 5)
+    assert torch.equal(mixture.add(x, torch.zeros_like(x))[[0, 4]], clean[[0, 4]])
+    for picks in mixture.picks().tolist():
+        assert len(set(picks).intersection(range(gating.all_experts))) == gating.per_row
+    assert torch.equal(mixture.picks()[3].long(), choose_experts(x[3:4], experts)[0][0])  # all scores tie
+
+
+@pytest.mark.parametrize("shares", [[1, 1, 1, 1, 1], [0, 50, 0, 1, 1], [0, 0, 0, 1, 1]], ids=str)
+def test_the_tiles_cover_each_pair_once_however_the_rows_crowd(shares):
+    rows, tile_rows = 70, 2  # so that every loop of the kernel goes round more than once
+    picks = torch.multinomial(torch.tensor(shares).float().expand(rows, -1), 2).T.flatten().int().to(DEVICE)
+    order = torch.zeros_like(picks)
+    tiles = picks.new_full((len(picks) // tile_rows + len(shares) + 1, TILE_RECORD), -1)
+    sort_by_expert[len(shares),](picks, order, tiles, rows, tile_rows, 2, 32, False)
+    *records, beyond = tiles.tolist()
+    assert beyond == [-1] * TILE_RECORD and min(record[0] for record in records) == 0
+    covered = [
+        (pair, expert) for expert, first, end, _ in records for pair in order[first:end][:tile_rows].tolist()
+    ]
+    assert sorted(covered) == list(enumerate(picks.tolist()))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_new_rows_to_the_bit():
+    experts, x = random_experts(LLADA_MOE, 2048, 1024, HALF), randn(512, 2048, dtype=HALF)
+    mixture = Mixture(experts, len(x), hopper=torch.cuda.get_device_capability()[0] == 9)
+    out, graph = mixture.add(x, torch.zeros_like(x)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        mixture.add(x, out.zero_())
+    x.normal_()
+    graph.replay()
+    assert torch.equal(out, mixture.add(x, torch.zeros_like(x)))
