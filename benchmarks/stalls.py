@@ -45,13 +45,13 @@ REQUESTS = {
     "a schema over the limit": (CHAT, HELLO | {"guided_json": {"enum": [0.1234] * 400_000}}),
     "4,096 choices": (CHAT, HELLO | {"guided_choice": [f"choice {n}" for n in range(4096)]}),
     "a regex that explodes": (CHAT, HELLO | {"guided_regex": "(a|b)*a(a|b){2000}"}),
-    "a GBNF of 3,000 rules": (
+    "a GBNF of 1,000 rules": (
         CHAT,
         HELLO
         | {
             "guided_grammar": "root ::= r0\n"
-            + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(3000))
-            + 'r3000 ::= "b"'
+            + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(1000))
+            + 'r1000 ::= "b"'
         },
     ),
     "128 completions with 20 logprobs": (COMPLETIONS, SCORED | {"n": 128}),

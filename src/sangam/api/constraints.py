@@ -16,6 +16,7 @@ from sangam.text.schemas import MAX_SCHEMA_CHARS, json_rule, rule_of_format
 from sangam.text.tools import ToolUse, plan_tool_use
 
 MAX_GUIDED_CHOICES = 4096
+MAX_GBNF_RULES = 1024  # converting takes time as their square
 PLAIN_FORMAT = {"type": "text"}
 
 CONSTRAINING = frozenset(
@@ -92,6 +93,8 @@ def _as_lark(grammar: object, param: str) -> object:
     if not isinstance(grammar, str) or not re.search(r"(?m)^[ \t]*root[ \t]*::=", grammar):
         return grammar
     _require_short(grammar, param)
+    if grammar.count("::=") > MAX_GBNF_RULES:
+        raise RequestError(f"`{param}` has more than {MAX_GBNF_RULES} rules", param)
     try:
         return gbnf_to_lark(grammar)
     except Exception as error:  # which is what the converter raises
