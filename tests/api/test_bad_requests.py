@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from oracle_requests import STORY
 from servers import wait_until
 
-from sangam.api.bodies import MAX_BODY_BYTES
+from sangam.api.bodies import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_DEPTH, MAX_KEYS, MAX_VALUES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -176,6 +176,23 @@ def test_a_body_over_the_limit_gets_a_413(demo, chunked):
     body = b" " * (MAX_BODY_BYTES + 1)
     error = error_of(post(demo, CHAT, iter([body]) if chunked else body), 413)
     assert str(MAX_BODY_BYTES) in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "make", "word"),
+    [
+        (MAX_DEPTH - 1, lambda n: "[" * n + "]" * n, "nested"),
+        (MAX_CONTAINERS - 2, lambda n: json.dumps([[]] * n), "arrays"),
+        (MAX_KEYS - 2, lambda n: json.dumps(dict.fromkeys(range(n), "[:,")), "keys"),
+        (MAX_VALUES, lambda n: json.dumps([0] * n), "values"),
+    ],
+)
+def test_the_limits_on_a_bodys_shape(demo, limit, make, word):
+    within, beyond = (
+        post(demo, "/tokenize", f'{{"prompt": "\\"[", "metadata": {make(n)}}}') for n in (limit, limit + 2)
+    )
+    assert within.status_code == 200
+    assert word in error_of(beyond, 400)["message"]
 
 
 def test_wrong_paths_and_methods(demo):
