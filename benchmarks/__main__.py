@@ -14,6 +14,7 @@ THROUGH_A_SERVER = ("exact", "lossy", "curve", "uneven", "other_pair", "small_ca
 ON_THEIR_OWN = {
     "steps": [],
     "attention": [],
+    "experts": [],
     "transfer": [],
     "load_memory": ["--device", "cuda"],
     "host_time": [],

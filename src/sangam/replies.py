@@ -9,7 +9,6 @@ from sangam.cluster.generation import Generation, Update
 from sangam.core.decoding import Decoding, FinishReason, TokenScore
 from sangam.core.state import MASKED
 from sangam.core.timing import Timings
-from sangam.models.spec import NO_MASK
 from sangam.params import SamplingParams
 from sangam.text.detokenizer import Detokenizer
 from sangam.text.infill import Gaps
@@ -103,10 +102,8 @@ class Choice:
                 kept, finish_reason, draft = used, "stop", draft and []
                 self.cancel()
             if draft is not None and finish_reason is None:
-                mask_id = self._vocabulary.mask_id
-                mask = "" if mask_id == NO_MASK else tokenizer.decode([mask_id])
                 draft_text = self._detokenizer.preview(
-                    [score.token_id if score else None for score in draft], mask
+                    [score.token_id if score else None for score in draft], self._vocabulary.mask_text
                 )
             if self._gaps and finish_reason is not None:
                 gaps = [tokenizer.decode(filling, skip_special=True) for filling in self._gaps.fillings()]

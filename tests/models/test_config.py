@@ -7,9 +7,9 @@ from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
 
-LLADA, DREAM = (
+LLADA, DREAM, SDAR, MOE, LLADA2 = (
     json.loads((CONFIGS / name / "config.json").read_text())
-    for name in ("llada-8b-instruct", "dream-7b-instruct")
+    for name in ("llada-8b-instruct", "dream-7b-instruct", "sdar-8b-chat", "llada-moe-7b-a1b", "llada2-mini")
 )
 
 
@@ -28,6 +28,9 @@ def open_with(tmp_path):
     [
         (LLADA, (32, 32, 128, 1e-5, 5e5, True, False, 126336, (126081,))),
         (DREAM, (28, 4, 128, 1e-6, 1e6, False, True, 151666, (151643,))),
+        (SDAR, (32, 8, 128, 1e-6, 1e6, False, False, 151669, (151643,))),
+        (MOE, (16, 16, 128, 1e-5, 5e4, False, False, 156895, (156892,))),
+        (LLADA2, (16, 4, 128, 1e-6, 6e5, False, False, 156895, ())),
     ],
 )
 def test_what_the_tensor_shapes_do_not_show(open_with, config, facts):
@@ -39,7 +42,22 @@ def test_what_the_tensor_shapes_do_not_show(open_with, config, facts):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (LLADA | {"architectures": ["ILLaDAForCausalLM"]}, "'ILLaDAForCausalLM'; Sangam serves LLaDAModelLM"),
+        (LLADA | {"architectures": ["GPT2Model"]}, "'GPT2Model'; Sangam serves LLaDAModelLM"),
+        (LLADA | {"architectures": ["ILLaDAForCausalLM"]}, "a different architecture from LLaDA"),
+        (SDAR | {"head_dim": 127}, "cannot share a width"),
+        (SDAR | {"block_size": 0}, "invalid block_size"),
+        (SDAR | {"attention_bias": True}, "attention_bias"),
+        (SDAR | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (MOE | {"num_experts": None}, "lacks num_experts"),
+        (MOE | {"num_experts_per_tok": 65}, "cannot choose 65 of 64 experts"),
+        (MOE | {"moe_layer_freq": [0, 1]}, "moe_layer_freq"),
+        (MOE | {"shared_expert_intermediate_size": 512}, "shared_expert_intermediate_size"),
+        (LLADA2 | {"n_group": 7}, "8 of 256 experts in 4 of 7 groups"),
+        (LLADA2 | {"topk_group": 9}, "in 9 of 8 groups"),
+        (LLADA2 | {"num_shared_experts": 2}, "2 shared experts"),
+        (LLADA2 | {"partial_rotary_factor": 1e308}, "invalid partial_rotary_factor"),
+        (LLADA2 | {"partial_rotary_factor": 0.01}, "invalid partial_rotary_factor"),
+        (LLADA2 | {"score_function": "softmax"}, "score_function"),
         (LLADA | {"architectures": [["LLaDAModelLM"]]}, "architecture"),
         ({}, "architecture"),
         (LLADA | {"d_model": None}, "lacks d_model"),

@@ -5,20 +5,20 @@ The backbone of LLaDA2 is GLM-4.5's, which has the same gating, shared expert, q
 
 import pytest
 import torch
-from engines import DEVICES, Engine
+from engines import FUSED_DEVICE, Engine
+from fused_kernels import fused
 from models.tiny import SIZES, TINY, backbone_tensors, write_tiny
 
 from sangam.models.families import FAMILIES
 
-transformers = pytest.importorskip("transformers")
-
 IDS = torch.randint(480, (75,), generator=torch.Generator().manual_seed(0))
-BLOCKS = {"qwen3-bd3lm": 32, "qwen2-bd3lm": 32, "sdar": 4, "fast-dllm": 32, "llada2": 32}
+BLOCKS = {"qwen3-bd3lm": 32, "qwen2-bd3lm": 32, "sdar": 4, "sdar-moe": 4, "fast-dllm": 32, "llada2": 32}
 BLOCKS |= {"llama": 1, "qwen2": 1, "qwen3": 1}
 SMALL = {"max_model_len": 128, "token_budget": 128, "max_num_seqs": 2, "kv_cache_tokens": 256}
 
 
 def backbone_logits(name, ids):
+    transformers = pytest.importorskip("transformers")
     tiny, tensors = TINY[name], backbone_tensors(name)
     config = transformers.AutoConfig.for_model(tiny.backbone, **SIZES | tiny.options)
     model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
@@ -36,8 +36,28 @@ def test_every_family_has_a_tiny_checkpoint():
     assert {FAMILIES[tiny.architecture].name for tiny in TINY.values()} == {f.name for f in FAMILIES.values()}
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", TINY)
-def test_logits_equal_the_backbones(tmp_path, name, device):
-    engine = Engine(write_tiny(tmp_path, name), device, **SMALL)
+def test_logits_equal_the_backbones(tmp_path, name):
+    engine = Engine(write_tiny(tmp_path, name), **SMALL)
     torch.testing.assert_close(engine.logits(IDS.tolist()), backbone_logits(name, IDS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        ("llada2", "cpu"),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("llada2", "llada-moe")),
+    ],
+)
+def test_the_fused_kernels_give_the_same_logits(tmp_path, name, device):
+    """LLaDA2 uses every kernel that LLaDA and Dream do not."""
+    if device != FUSED_DEVICE.type:
+        pytest.skip("the interpreter is off where there is a GPU")
+    folder, ids = write_tiny(tmp_path, name), IDS.tolist()[: 75 if device == "cuda" else 2]
+    plain, engine = Engine(folder, **SMALL), Engine(folder, device, **SMALL)
+    if device == "cpu":  # only now, since a warm-up in the interpreter is slow
+        engine.loaded.runner.model.kernels = fused(
+            plain.spec.heads, plain.spec.kv_heads, plain.spec.head_size
+        )
+        engine.loaded.runner.sequences.kv.pool.zero_()
+    torch.testing.assert_close(engine.logits(ids), plain.logits(ids), atol=2e-3, rtol=0)

@@ -167,6 +167,10 @@ TINY = {
         "SDARForCausalLM", "qwen3", (*QWEN_TOKENS, "<|MASK|>"), WIDE_HEADS,
         named={"mask_token": "<|MASK|>"}, tokenizer_json=False,
     ),
+    "sdar-moe": Tiny(
+        "SDARMoeForCausalLM", "qwen3_moe", (*QWEN_TOKENS, "<|MASK|>"),
+        WIDE_HEADS | SOFTMAX_EXPERTS | {"norm_topk_prob": True}, named={"mask_token": "<|MASK|>"},
+    ),
     "fast-dllm": Tiny(
         "Fast_dLLM_QwenForCausalLM", "qwen2", (*QWEN_TOKENS, "|<MASK>|"), config={"bd_size": 32}
     ),

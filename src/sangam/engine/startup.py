@@ -21,6 +21,7 @@ from sangam.text.grammar import Grammars
 from sangam.text.vocabulary import load_vocabulary
 
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
+_TOO_BIG = "a model must fit on one device, so choose a smaller model or --dtype"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def load(
     budget = MemoryBudget.measure(device, settings.gpu_memory_utilization, memory_share)
     if fp8 := settings.quantization == "fp8":
         _check_fp8(spec, device)
-    budget = budget.take(weight_bytes(spec, dtype, fp8), "the weights", "choose a smaller model or --dtype")
+    budget = budget.take(weight_bytes(spec, dtype, fp8), "the weights", _TOO_BIG)
 
     capacity = Capacity(0, settings.page_size, settings.max_num_seqs, settings.token_budget, max_length)
     activations = activation_bytes(spec, capacity.step_rows, dtype)

@@ -12,7 +12,7 @@ from sangam.core.settings import Settings
 from sangam.models.config import spec_from_config
 from sangam.models.families import FAMILIES, Family
 from sangam.models.files import INDEX, read_json
-from sangam.models.hints import find_mask_id, settle_attention
+from sangam.models.hints import causal_block, find_mask_id
 from sangam.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     if on_hub:
         folder = _download(settings, _TEXT_FILES)
     # The config comes first, so that an unsupported model is refused before gigabytes arrive.
-    spec = spec_from_config(read_json(folder / "config.json"), lambda family: find_mask_id(folder, family))
-    names = [*reversed(folder.absolute().parts), *reversed(folder.resolve().parts)]  # a hub id is among them
-    spec = settle_attention(spec, settings.attention, names, warn)
+    config = read_json(folder / "config.json")
+    spec = spec_from_config(config, lambda family: find_mask_id(folder, family))
+    spec = replace(spec, causal_block=causal_block(spec, config, folder, settings.attention, warn))
     if on_hub and settings.load_format != "dummy":
         # The folder is named after its commit, from which the branch may have moved on by now.
         _download(replace(settings, revision=folder.name), _weight_patterns(folder))

@@ -6,7 +6,7 @@ from typing import Any
 
 from sangam.core.errors import ConfigError
 from sangam.kernels.gating import Gating
-from sangam.models.families import FAMILIES, Family
+from sangam.models.families import FAMILIES, UNSUPPORTED, Family
 from sangam.models.spec import NO_MASK, ModelSpec
 
 _REQUIRED_OF_ALL = {"quantization_config": None, "rope_scaling": None, "rope_type": "default"}
@@ -68,7 +68,10 @@ def _architecture(config: Mapping[str, Any]) -> str:
     names = config.get("architectures")
     name = names[0] if isinstance(names, list) and names else None
     if not isinstance(name, str) or name not in FAMILIES:
-        raise ConfigError(f"config.json has the architecture {name!r}; Sangam serves {', '.join(FAMILIES)}")
+        cause = UNSUPPORTED.get(str(name)) or f"Sangam serves {', '.join(FAMILIES)}"
+        raise ConfigError(
+            f"config.json has the unsupported architecture {name!r}; {cause} (see `sangam models`)"
+        )
     return name
 
 

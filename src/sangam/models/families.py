@@ -48,8 +48,8 @@ _USUAL_REQUIRED = {
 }
 
 # How far a family has been checked.
-_RANDOM = "tiny random weights, against transformers"
-_TRAINED = "tiny trained weights, against the research code and transformers"
+_RANDOM = "tiny random weights match transformers; real weights not run"
+_TRAINED = "tiny trained weights match the research code; real weights not run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +66,7 @@ class Family:
     # Where one architecture was trained in two ways, only a word in the model's name tells which: the
     # size of its causal blocks, or None for full attention. The first is assumed.
     block_by_name: Mapping[str, int | None] = field(default_factory=dict)
+    block_pattern: str | None = None  # finds the block size in the name, where config.json has none
     mask_id: int  # as published; config.json and the tokenizer come first
     mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
     end_of_turn_tokens: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>")  # no config need name them
@@ -165,6 +166,7 @@ SDAR = Family(
     models=("JetLM/SDAR-1.7B-Chat", "JetLM/SDAR-4B-Chat", "JetLM/SDAR-8B-Chat"),
     config_keys=_USUAL_KEYS | {"causal_block": ("block_size",)},
     facts=_QWEN3 | {"causal_block": 4},
+    block_pattern=r"(?i)sdar.*-b([1-9][0-9]{0,2})$",
     mask_id=151669,
     mask_token="<|MASK|>",
 )
@@ -179,6 +181,19 @@ FAST_DLLM = Family(
 )
 
 _EXPERT_KEYS = _USUAL_KEYS | {"experts": ("num_experts",), "chosen_experts": ("num_experts_per_tok",)}
+
+SDAR_MOE = replace(
+    SDAR,
+    name="SDAR MoE",
+    models=("JetLM/SDAR-30B-A3B-Chat",),
+    config_keys=_EXPERT_KEYS
+    | {
+        "causal_block": ("block_size",),
+        "expert_size": ("moe_intermediate_size",),
+        "normalized_shares": ("norm_topk_prob",),
+    },
+    required=_USUAL_REQUIRED | {"decoder_sparse_step": 1, "mlp_only_layers": []},
+)
 
 LLADA_MOE = Family(
     name="LLaDA-MoE",
@@ -252,7 +267,7 @@ _CAUSAL = {"shifted": True, "causal_block": 1}
 LLAMA = Family(
     name="Llama",
     models=("HuggingFaceTB/SmolLM2-135M-Instruct",),
-    checked="real weights (SmolLM2), against transformers",
+    checked="the real weights of SmolLM2 match transformers",
     facts=_CAUSAL,
     required=_USUAL_REQUIRED | {"mlp_bias": False, "rope_interleaved": False},
     mask_id=NO_MASK,
@@ -268,6 +283,7 @@ FAMILIES: Mapping[str, Family] = {
     "A2DQwen3LMHeadModel": DLLM_QWEN3,
     "A2DQwen2LMHeadModel": DLLM_QWEN2,
     "SDARForCausalLM": SDAR,
+    "SDARMoeForCausalLM": SDAR_MOE,
     "Fast_dLLM_QwenForCausalLM": FAST_DLLM,
     "LLaDAMoEModel": LLADA_MOE,
     "LLaDAMoEModelLM": LLADA_MOE,
@@ -275,4 +291,11 @@ FAMILIES: Mapping[str, Family] = {
     "LlamaForCausalLM": LLAMA,
     "Qwen2ForCausalLM": QWEN2,
     "Qwen3ForCausalLM": QWEN3,
+}
+
+# Diffusion models that a user may well expect to find above.
+UNSUPPORTED: Mapping[str, str] = {
+    "ILLaDAForCausalLM": "iLLaDA is a different architecture from LLaDA",
+    "ModernBertForMaskedLM": "ModernBERT is an encoder, with other layers than these families have",
+    "DiffusionGemmaForBlockDiffusion": "DiffusionGemma has no mask token, and decodes in another way",
 }

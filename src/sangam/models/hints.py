@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,24 +37,27 @@ def _added_tokens(folder: Path, config: dict[str, Any]) -> Iterator[tuple[Any, A
     yield from read_optional_json(folder / "added_tokens.json").items()
 
 
-def settle_attention(spec: ModelSpec, asked: str, names: Sequence[str], warn: bool) -> ModelSpec:
-    """`asked` is --attention. `names` are the model's own and then those of the folders above it."""
+def causal_block(
+    spec: ModelSpec, config: Mapping[str, Any], folder: Path, asked: str, warn: bool
+) -> int | None:
+    """`asked` is --attention. The nearest folder whose name tells wins; the hub's cache has the id in one."""
     family = FAMILIES[spec.architecture]
-    blocks = [
-        block
-        for block in family.block_by_name.values() or [spec.causal_block]
-        if asked in ("auto", _kind(block))
-    ]
+    names = [*reversed(folder.absolute().parts), *reversed(folder.resolve().parts)]
+    possible = list(family.block_by_name.values()) or [spec.causal_block]
+    blocks = [block for block in possible if asked in ("auto", _kind(block))]
     if not blocks:
         raise ConfigError(
-            f"--attention {asked} does not suit {family.name}, whose attention is {_kind(spec.causal_block)}"
+            f"--attention {asked} does not suit {family.name}: its attention is {_kind(possible[0])}"
         )
+    if family.block_pattern and all(config.get(key) is None for key in family.config_keys["causal_block"]):
+        sizes = (int(match[1]) for name in names if (match := re.search(family.block_pattern, name)))
+        return next(sizes, spec.causal_block)
     if len(blocks) == 1:
-        return replace(spec, causal_block=blocks[0])
+        return blocks[0]
     for name in names:
         named = [block for word, block in family.block_by_name.items() if word in name.lower()]
         if len(named) == 1:
-            return replace(spec, causal_block=named[0])
+            return named[0]
     if warn:
         logger.warning(
             "The model's name does not say whether it is %s, so its attention is taken to be %s. "
@@ -63,7 +65,7 @@ def settle_attention(spec: ModelSpec, asked: str, names: Sequence[str], warn: bo
             " or ".join(family.block_by_name),
             _kind(blocks[0]),
         )
-    return replace(spec, causal_block=blocks[0])
+    return blocks[0]
 
 
 def _kind(block: int | None) -> str:

@@ -202,8 +202,8 @@ def _shards(folder: Path) -> list[Path]:
     if shards := sorted(folder.glob("model*.safetensors")):
         return shards
     raise ConfigError(
-        f"{folder} has no safetensors weights; pickled ones are never loaded, "
-        "and --load-format dummy needs none"
+        f"{folder} has no safetensors weights (model*.safetensors); pickled ones are never loaded, since "
+        "they can run code, and --load-format dummy needs none"
     )
 
 

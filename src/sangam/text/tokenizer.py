@@ -12,6 +12,7 @@ import tokenizers
 
 from sangam.core.errors import ConfigError, RequestError
 from sangam.models.files import read_optional_json
+from sangam.models.spec import NO_MASK
 from sangam.text import files
 from sangam.text.chat import CHATML_TEMPLATE, CHATML_TOKENS, PLAIN_CHAT, ChatOptions, ChatTemplate, Message
 
@@ -32,7 +33,11 @@ _BYTE_OF = _byte_alphabet()
 class Tokenizer:
     """Safe to use from several threads at once."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, mask_id: int = NO_MASK, variables: Mapping[str, object] | None = None
+    ) -> None:
+        """`variables` go to the chat template, unless a request sets them."""
+        self._variables = dict(variables or {})
         config = read_optional_json(folder / "tokenizer_config.json")
         self._backend = files.read_backend(folder, config)
         vocab: dict[str, int] = self._backend.get_vocab()
@@ -43,6 +48,8 @@ class Tokenizer:
         self.named_tokens = files.read_named_tokens(folder, config)
 
         added = dict(sorted(self._backend.get_added_tokens_decoder().items()))
+        if mask_id in added:  # SDAR does not flag its mask, which would let a message spell it
+            added[mask_id].special = True
         self._special = {token_id: token.content for token_id, token in added.items() if token.special}
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._literal_backend = _without_special_tokens(self._backend, added.values())
@@ -74,6 +81,8 @@ class Tokenizer:
                 tools=self._hide_within(options.tools),
                 variables=self._hide_within(options.variables),
             )
+        if self._variables:
+            options = replace(options, variables={**self._variables, **options.variables})
         text = self._template.render(hidden, options, end_marker=f"{self._marker}end")
         token_ids = self.encode(text)
         if self._marker not in text:

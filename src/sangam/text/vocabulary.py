@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sangam.core.errors import ConfigError
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.files import has_tokenizer, read_optional_json
+from sangam.models.spec import NO_MASK
 from sangam.text.tokenizer import Tokenizer
 
 
@@ -16,10 +17,17 @@ class Vocabulary:
     stop_ids: tuple[int, ...]
     mask_id: int
 
+    @property
+    def mask_text(self) -> str:
+        """How a draft shows a masked position. A causal model has no mask, and shows nothing."""
+        return self.tokenizer.decode([self.mask_id]) if self.tokenizer and self.mask_id != NO_MASK else ""
+
 
 def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> Vocabulary:
     folder, size = checkpoint.folder, checkpoint.spec.vocab_size
-    tokenizer = Tokenizer(folder) if tokenizer_required or has_tokenizer(folder) else None
+    tokenizer = None
+    if tokenizer_required or has_tokenizer(folder):
+        tokenizer = Tokenizer(folder, checkpoint.spec.mask_id, checkpoint.family.template_variables)
     token_limit = tokenizer.size if tokenizer else size
     if token_limit > size:
         raise ConfigError(f"the tokenizer in {folder} has {token_limit} tokens, but the model only {size}")
@@ -31,9 +39,8 @@ def _stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int,
     declared = read_optional_json(checkpoint.folder / "generation_config.json").get("eos_token_id")
     candidates = [*checkpoint.spec.eos_ids, *(declared if isinstance(declared, list) else [declared])]
     if tokenizer:
-        named = [
-            token for name, token in tokenizer.named_tokens.items() if name in ("eos_token", "pad_token")
-        ]
+        names = ("eos_token",) if checkpoint.spec.mask_id == NO_MASK else ("eos_token", "pad_token")
+        named = [token for name, token in tokenizer.named_tokens.items() if name in names]
         candidates += map(tokenizer.token_id, [*named, *checkpoint.family.end_of_turn_tokens])
     valid = {token for token in candidates if type(token) is int and 0 <= token < checkpoint.spec.vocab_size}
     return tuple(sorted(valid - {checkpoint.spec.mask_id}))

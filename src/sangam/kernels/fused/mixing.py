@@ -21,7 +21,7 @@ _HOPPER_TILES = {
 }
 _PORTABLE_TILES = {
     8: _FEW_ROWS,
-    96: ProductTile(64, 128, 128, 4, 3),
+    48: ProductTile(64, 128, 128, 4, 3),
     math.inf: ProductTile(128, 128, 128, 8, 3),
 }
 _FLOAT32_TILE = ProductTile(32, 64, 64, 4, 2)  # without tensor cores, larger ones only compile slowly
