@@ -87,6 +87,9 @@ class FakeCluster:
             jobs = [job for job in router.jobs.values() if view in (job.worker, job.receiver)]
             assert view.requests == {job.id for job in jobs}
             assert view.outstanding == sum(job.outstanding for job in jobs if job.worker is view)
+            assert view.stayers == sum(job.stays for job in jobs)
+            prefills = [job.stays for job in jobs if job.worker is view and job.outstanding]
+            assert (view.prefills, view.staying_prefills) == (prefills.count(False), prefills.count(True))
             assert view.quarantined is None or view.requests == {view.quarantined}
             room = Room(view.room.capacity)
             for job in jobs:
@@ -104,6 +107,7 @@ class FakeCluster:
             assert (view.outstanding, view.held, view.quarantined) == (0, 0, None)
             assert room_left(view.room) == whole_room(view.room.capacity)
             self.workers[view.id].check_empty()
+            assert self.workers[view.id].scheduler.batcher.token_budget == view.token_budget
 
     def _send(self, id, command):
         assert id in self.router.workers

@@ -11,12 +11,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from sangam.core.controller import Controller
 from sangam.core.decoding import Decoding
+from sangam.core.late_placement import LatePlacement
 from sangam.core.layout import parse_layout
+from sangam.core.messages import Stepped
 from sangam.core.passes import PassPlanner
 from sangam.core.placement import Placement
 from sangam.core.room import Capacity
 from sangam.core.router import MAX_FAULTS
+from sangam.core.settings import Settings
+from sangam.core.step_times import StepTimes
 
 LAYOUTS = ["1P1D", "1P1C", "2P2C", "2C", "1C", "2P1D1C"]
 ROLES = ["prefill", "decode", "colocated"]
@@ -40,14 +45,19 @@ class ClusterMachine(RuleBasedStateMachine):
     @initialize(
         layout=st.sampled_from(LAYOUTS),
         threshold=st.sampled_from([20, 1, math.inf]),
-        routing=st.sampled_from(["least-loaded", "round-robin", "random"]),
+        routing=st.sampled_from(["least-loaded", "round-robin", "random", "late", "late"]),
         capacity=capacities(),
         switches=st.tuples(st.booleans(), st.booleans(), st.booleans()),
         requests=st.lists(st.tuples(prompts, decodings()), min_size=2, max_size=6),
     )
     def start(self, layout, threshold, routing, capacity, switches, requests):
         shifted, shortest_first, in_turn = switches
-        self.cluster = FakeCluster(Placement(threshold, routing), PassPlanner(shifted), shortest_first)
+        times = StepTimes()
+        times.add(Stepped(1.0, [], [0], decode_rows=32))
+        times.add(Stepped(1000.0, [0], [], prefill_rows=1000))  # a device on which these prefills are large
+        placement = LatePlacement(times) if routing == "late" else Placement(threshold, routing)
+        self.cluster = FakeCluster(placement, PassPlanner(shifted), shortest_first)
+        self.controller, self.now = Controller(self.cluster.router, times, Settings(layout="auto")), 0.0
         for role in parse_layout(layout):
             self.cluster.join(role, capacity, overlap=not in_turn)
         for request in requests:
@@ -89,6 +99,25 @@ class ClusterMachine(RuleBasedStateMachine):
     def drain(self, index, seed):
         for id in pick(self.cluster.router.workers, index):
             self.cluster.router.drain_worker(id)
+        self.go_on(seed)
+
+    @rule(index=picks, role=st.sampled_from(ROLES), budget=st.sampled_from([1, 16, 999]), seed=seeds)
+    def assign(self, index, role, budget, seed):
+        for id in pick(self.cluster.router.workers, index):
+            self.cluster.router.assign(id, role, budget)
+        self.go_on(seed)
+
+    @rule(seed=seeds)
+    def swap_roles(self, seed):
+        for view in list(self.cluster.router.workers.values()):
+            role = "colocated" if view.role == "prefill" else "prefill"
+            self.cluster.router.assign(view.id, role, view.token_budget)
+        self.go_on(seed)
+
+    @rule(seconds=st.sampled_from([10, 1000]), seed=seeds)
+    def control(self, seconds, seed):
+        self.now += seconds
+        self.controller.stepped(Stepped(1000.0, [0], [], prefill_rows=1000), self.now)
         self.go_on(seed)
 
     @rule(role=st.sampled_from(ROLES), capacity=capacities(), host=st.sampled_from("ab"), seed=seeds)

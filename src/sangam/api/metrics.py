@@ -129,6 +129,11 @@ class _ClusterCollector(Collector):
             "Prefills waiting in Batchers.",
             lambda workers: sum(of_last_steps("waiting", workers)),
         )
+        yield gauge(
+            "token_budget",
+            "The largest token budget of a Batcher.",
+            lambda workers: max((w["token_budget"] for w in workers if w["total_pages"]), default=0),
+        )
         counts = GaugeMetricFamily("sangam_workers", "Workers.", labels=["role", "state"])
         for role, workers in by_role.items():
             for state in _STATES:
@@ -160,4 +165,7 @@ class _ClusterCollector(Collector):
         )
         yield CounterMetricFamily(
             "sangam_replays", "Turns begun again after a fault.", router.replays if router else 0
+        )
+        yield CounterMetricFamily(
+            "sangam_role_changes", "Changes of a worker's role.", router.role_changes if router else 0
         )

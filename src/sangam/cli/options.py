@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from sangam.core.settings import Settings, flag_of
+from sangam.core.settings import Settings, TokenBudget, flag_of
 from sangam.params import SamplingParams
 
 
@@ -45,15 +45,26 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
+def _count_or_word(text: str) -> int | str:
+    """`Settings` says which words it takes."""
+    try:
+        return int(text)
+    except ValueError:
+        return text.lower()
+
+
 def _option(item: Field[Any]) -> click.Option:
     optional = type(None) in get_args(item.type)
     kind: Any = get_args(item.type)[0] if optional else item.type
+    if item.type == TokenBudget:
+        kind = _count_or_word
     flag = flag_of(item.name)
     if kind is bool and item.default is True:
         flag += f"/--no-{flag[2:]}"
     return click.Option(
         [flag],
         type=click.Choice(get_args(kind)) if get_origin(kind) is Literal else kind,
+        metavar="N|auto" if kind is _count_or_word else None,
         is_flag=True if kind is bool else None,
         multiple=any(get_origin(member) is Sequence for member in get_args(item.type)),
         default=item.default,

@@ -45,8 +45,8 @@ def take_setup(flags: dict[str, Any]) -> "Setup":
 @settings_options((*SCHEDULING, *LIMITS))
 @click.command()
 @profile_options
-@click.option("--layout", help="Workers by role, as in 8C, 5P3D or 5P3C. By default 1C.")
-@click.option("--gpus", type=int, help="Without --layout, this many colocated workers.")
+@click.option("--layout", help="Workers by role, as in 8C, 5P3D or 5P3C, or auto. By default 1C.")
+@click.option("--gpus", type=int, help="This many workers, without --layout or with auto.")
 @load_options
 @sweep_options
 @output_options

@@ -18,6 +18,7 @@ from sangam.cluster.members import Member, Members
 from sangam.cluster.messages import Accepted, Draining, Heartbeat, PeerGone, Ready, Refused, Welcome
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.wire import is_wildcard
+from sangam.core.controller import make_router
 from sangam.core.decoding import Decoding
 from sangam.core.errors import (
     ConfigError,
@@ -27,9 +28,8 @@ from sangam.core.errors import (
     RequestTimeoutError,
     UnavailableError,
 )
-from sangam.core.messages import Command, Fetched, Passed, Started, Stepped
-from sangam.core.placement import Placement
-from sangam.core.router import MAX_FAULTS, Router
+from sangam.core.messages import Assign, Command, Fetched, Passed, Started, Stepped
+from sangam.core.router import MAX_FAULTS
 from sangam.core.settings import Settings
 from sangam.core.state import RequestState
 from sangam.models.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ class Cluster:
         )
         shared = replace(settings, model=model, max_model_len=checkpoint.max_model_len, cluster_token=None)
         self._members = Members(self._token, Welcome(shared, token_limit), self._receive, self._bury)
-        self._router = Router(Placement(settings.overflow_threshold, settings.routing), self._send)
+        self._router, self._controller = make_router(settings, self._send)
         self._activity = activity or Activity()
         self._activity.router = self._router
         self._generations: dict[int, Generation] = {}
@@ -158,7 +158,13 @@ class Cluster:
 
     def _send(self, worker: int, command: Command) -> None:
         self._activity.timekeeper.sent(command, time.monotonic())
-        self._members.by_id[worker].send(command)
+        member = self._members.by_id[worker]
+        if isinstance(command, Assign):
+            logger.debug(
+                "Worker %d is now %s, with a budget of %d", worker, command.role, command.token_budget
+            )
+            member.role, member.token_budget = command.role, command.token_budget
+        member.send(command)
 
     def _cancel(self, request: int) -> None:
         if request in self._generations:
@@ -184,6 +190,7 @@ class Cluster:
                     self._end(message.request, None)
             case Stepped():
                 self._activity.stepped(member, message)
+                self._controller.stepped(message, time.monotonic())
             case Started() | Fetched():
                 self._router.report(member.id, message)
             case Heartbeat():
@@ -208,6 +215,7 @@ class Cluster:
         self.max_length = min(self.max_length, ready.capacity.max_length)
         member.state, member.ready, member.ready_at = "ready", ready, time.monotonic()
         member.free_pages, member.stepped_at = ready.capacity.pages, member.ready_at
+        member.token_budget = ready.capacity.token_budget
         member.send(Accepted())
         for id in self._router.workers:
             other = self._members.by_id[id]

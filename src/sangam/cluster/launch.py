@@ -15,7 +15,7 @@ from typing import Protocol
 import msgspec
 
 from sangam.core.errors import ConfigError
-from sangam.core.layout import Role, parse_layout
+from sangam.core.layout import Role, first_roles
 from sangam.core.settings import TOKEN_VARIABLE, Settings
 
 
@@ -49,14 +49,12 @@ class Launcher(Protocol):
     def close(self) -> None: ...
 
 
-def roles_for(settings: Settings, gpus: int) -> tuple[Role, ...]:
-    return parse_layout(settings.layout or f"{max(gpus, 1)}C")
-
-
 def gpus_to_use(settings: Settings, visible: int, where: str) -> int:
     if settings.device == "cpu":
         if settings.gpus is not None:
-            raise ConfigError("--gpus cannot go with --device cpu; --layout sets the number of workers")
+            raise ConfigError(
+                "--gpus cannot go with --device cpu; --layout sets the number of workers, as in 4C or auto:4"
+            )
         return 0
     if settings.device != "auto" and visible == 0:
         raise ConfigError(f"--device {settings.device}: {where} has no GPU that PyTorch can use")
@@ -79,7 +77,7 @@ class LocalLauncher:
             gpus = settings.gpus or 1
         if first + gpus > visible:
             raise ConfigError(f"--device {settings.device}: this machine has {visible} GPUs")
-        roles = roles_for(settings, gpus)
+        roles = first_roles(settings.layout, gpus)
         devices = [f"cuda:{first + index % gpus}" if gpus else "cpu" for index in range(len(roles))]
         sharers = Counter(devices)
         return [

@@ -39,6 +39,7 @@ class Member:
     pid: int | None = None
     ready: Ready | None = None
     free_pages: int = 0
+    token_budget: int | None = None
     steps: int = 0
     heard_at: float = field(default_factory=time.monotonic)
     stepped_at: float = field(default_factory=time.monotonic)
@@ -82,6 +83,7 @@ class Member:
             "device": self.ready.device if self.ready else None,
             "free_pages": self.free_pages if serving else 0,
             "total_pages": self.ready.capacity.pages if self.ready and serving else 0,
+            "token_budget": self.token_budget,
             "steps": self.steps,
         }
 

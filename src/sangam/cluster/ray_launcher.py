@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
-from sangam.cluster.launch import WorkerOptions, gpus_to_use, roles_for, run_worker_process
+from sangam.cluster.launch import WorkerOptions, gpus_to_use, run_worker_process
 from sangam.cluster.wire import is_loopback, is_wildcard
 from sangam.core.errors import ConfigError
+from sangam.core.layout import first_roles
 from sangam.core.settings import Settings
 
 _ATTACH_TIMEOUT = 30.0
@@ -63,7 +64,7 @@ class RayLauncher:
                 "the Ray cluster has several hosts: set --cluster-host to an address that they reach"
             )
         gpus = gpus_to_use(settings, int(ray.available_resources().get("GPU", 0)), "the Ray cluster")
-        roles = roles_for(settings, gpus)
+        roles = first_roles(settings.layout, gpus)
         # Ray does not say which workers share a CPU host, so each assumes that all of them do.
         share = 1 / math.ceil(len(roles) / max(gpus, 1))
         device, threads = ("cuda", None) if gpus else ("cpu", max(1, (os.cpu_count() or 1) // len(roles)))

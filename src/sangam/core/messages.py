@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sangam.core.decoding import TokenScore
+from sangam.core.layout import Role
 from sangam.core.state import RequestState
 
 
@@ -54,11 +55,19 @@ class Keep:
 
 
 @dataclass(slots=True)
+class Assign:
+    """A new role or budget. Only the budget changes what the worker does: the Router acts on the role."""
+
+    role: Role
+    token_budget: int
+
+
+@dataclass(slots=True)
 class Stop:
     """A drained worker may exit."""
 
 
-Command = Prefill | Fetch | Decode | Release | Keep | Stop
+Command = Prefill | Fetch | Decode | Release | Keep | Assign | Stop
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sangam.core.layout import Role
 from sangam.core.messages import Keep
@@ -22,7 +22,11 @@ class Worker:
     role: Role
     host: str
     room: Room
+    token_budget: int
     outstanding: int = 0  # o_w: prefill tokens assigned and not yet processed
+    prefills: int = 0  # the requests that make up o_w, less those that stay
+    staying_prefills: int = 0  # those
+    stayers: int = 0  # requests that it keeps from turn to turn, or that must do without a transfer
     held: int = 0  # tokens of every request assigned
     requests: set[int] = field(default_factory=set)
     draining: bool = False
@@ -34,8 +38,34 @@ class Worker:
     def has_room(self, need: Need) -> bool:
         return self.room.fits(need) and self.quarantined is None
 
+    @property
+    def decode_rows(self) -> int:
+        """Of all its requests, once they decode."""
+        return self.room.capacity.decode_rows - self.room.decode_rows
+
+    @property
+    def fullness(self) -> float:
+        """The share that is taken of whichever runs out first."""
+        room, capacity = self.room, self.room.capacity
+        pool = capacity.pages * capacity.page_size
+        return 1 - min(
+            room.tokens / pool, room.seats / capacity.seats, room.decode_rows / capacity.decode_rows
+        )
+
+
+class Turn(NamedTuple):
+    """A prefill that is to be placed, and the queues behind it."""
+
+    need: Need
+    rows: int
+    stays: bool
+    queued: int  # prefills at the Router, this one among them
+    decodes_pending: bool
+
 
 class Placement:
+    oldest_first = False  # whether the pending queue goes by a request's arrival, rather than its turn's
+
     def __init__(self, overflow_threshold: float, routing: Routing = "least-loaded", seed: int = 0) -> None:
         self._threshold = overflow_threshold
         self._routing = routing
@@ -54,13 +84,14 @@ class Placement:
         """When one side has no workers, the other takes its work as colocated workers do."""
         return bool(self._prefill and self.decode_side)
 
-    def for_prefill(self, need: Need, decodes_pending: bool) -> Worker | None:
+    def for_prefill(self, turn: Turn) -> Worker | None:
         """None means that the request joins the pending queue."""
+        need = turn.need
         if not self.disaggregated:
             return self.for_whole_turn(need, self.serving)
         worker = self._least_loaded(self._prefill, need)
         # A pending decode fits nowhere, so no worker has room after it.
-        if worker is None and self._threshold < math.inf and not decodes_pending:
+        if worker is None and self._threshold < math.inf and not turn.decodes_pending:
             worker = self._least_loaded(self._colocated, need)
         return worker
 
@@ -76,17 +107,20 @@ class Placement:
         """KV is large, so a receiver on the sender's host comes first."""
         candidates = [worker for worker in self.decode_side if worker.has_room(need)]
         near = [worker for worker in candidates if worker.host == sender.host]
-        return self._choose(near or candidates, lambda worker: (worker.held, worker.outstanding))
+        return self._choose(near or candidates, self._decode_load)
 
     def for_suspect(self) -> Worker | None:
         """An empty worker that is known to be alive, or the suspect would be blamed for its death too."""
         return next((worker for worker in self.serving if not (worker.requests or worker.doubted)), None)
 
+    def _decode_load(self, worker: Worker) -> tuple[float, int]:
+        return worker.held, worker.outstanding
+
     def _least_loaded(self, pool: list[Worker], need: Need) -> Worker | None:
         under = [worker for worker in pool if worker.outstanding < self._threshold and worker.has_room(need)]
         return self._choose(under, lambda worker: (worker.outstanding, worker.held))
 
-    def _choose(self, candidates: list[Worker], load: Callable[[Worker], tuple[int, int]]) -> Worker | None:
+    def _choose(self, candidates: list[Worker], load: Callable[[Worker], tuple[float, int]]) -> Worker | None:
         if not candidates:
             return None
         if self._routing == "least-loaded":

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sangam.core.layout import Role
 from sangam.core.line import Line
 from sangam.core.messages import (
+    Assign,
     Command,
     Decode,
     Fetch,
@@ -20,7 +21,7 @@ from sangam.core.messages import (
     Started,
     Stop,
 )
-from sangam.core.placement import Placement, Worker
+from sangam.core.placement import Placement, Turn, Worker
 from sangam.core.policies import is_refresh, is_resident, needs_its_kv, rows_of_pass, rows_on_arrival
 from sangam.core.room import Capacity, Need, Room
 from sangam.core.state import RequestState
@@ -42,6 +43,7 @@ class Job:
     deaths: int = 0  # of workers that it was assigned to during this block
     faults: int = 0  # those of them on which it was not just waiting for room
     transfer_failed: bool = False
+    stays: bool = False  # in this attempt, it is one of its workers' `stayers`
     # While its KV is on the way from `worker` to `receiver`:
     hand_off: bool = False
     receiver: Worker | None = None
@@ -56,7 +58,7 @@ class Router:
         self.workers: dict[int, Worker] = {}
         self.jobs: dict[int, Job] = {}
         self.waiting = 0
-        self.overflows = self.replays = 0  # so far
+        self.overflows = self.replays = self.role_changes = 0  # so far
         self.transfers: dict[int, Job] = {}  # prefilled, with a receiver that lacks the KV so far
         self._placement = placement
         self._send = send
@@ -67,6 +69,11 @@ class Router:
     @property
     def can_serve(self) -> bool:
         return bool(self._placement.serving)
+
+    @property
+    def queued(self) -> int:
+        """Prefills that no worker has been given yet."""
+        return len(self._pending)
 
     def submit(self, request: int, state: RequestState) -> None:
         """`state` is updated in place as passes are reported. It must fit every worker's empty pool."""
@@ -95,8 +102,24 @@ class Router:
         return True
 
     def add_worker(self, id: int, role: Role, host: str, capacity: Capacity) -> None:
-        self.workers[id] = Worker(id, role, host, Room(capacity))
+        self.workers[id] = Worker(id, role, host, Room(capacity), capacity.token_budget)
         self._workers_changed()
+
+    def assign(self, id: int, role: Role, token_budget: int) -> None:
+        """Its requests end their turns as they began them; the new role decides what it gets next."""
+        worker = self.workers[id]
+        if (role, token_budget) == (worker.role, worker.token_budget):
+            return
+        changed = role != worker.role
+        worker.role, worker.token_budget = role, token_budget
+        self._send(id, Assign(role, token_budget))
+        if changed:
+            self.role_changes += 1
+            if role != "prefill":
+                # Two receivers whose pools were full of KV that waits to leave would block each other.
+                jobs = [self.jobs[request] for request in worker.requests]
+                self._requeue(job for job in jobs if job.hand_off and job.receiver is None)
+            self._workers_changed()
 
     def drain_worker(self, id: int) -> None:
         """Give the worker nothing new, and stop it once its requests have ended their blocks."""
@@ -216,13 +239,17 @@ class Router:
     def _place_prefill(self, job: Job) -> bool:
         placement = self._placement
         suspect = job.faults >= FAULTS_BEFORE_QUARANTINE
+        rows = rows_on_arrival(job.state)
+        job.stays = job.transfer_failed or is_resident(job.state)
         if suspect:
             worker = placement.for_suspect()
         elif job.transfer_failed and placement.disaggregated:
             pool = [] if self._pending_decodes else placement.decode_side
             worker = placement.for_whole_turn(job.need, pool)
         else:
-            worker = placement.for_prefill(job.need, bool(self._pending_decodes))
+            worker = placement.for_prefill(
+                Turn(job.need, rows, job.stays, len(self._pending), bool(self._pending_decodes))
+            )
         if worker is None:
             return False
         waits = not worker.has_room(job.need)
@@ -235,7 +262,7 @@ class Router:
         )
         self.overflows += worker.role == "colocated" and placement.disaggregated
         self._set_waiting(job, waits)
-        self._set_outstanding(job, rows_on_arrival(job.state))
+        self._set_outstanding(job, rows)
         self._occupy(job, worker)
         if suspect:
             worker.quarantined = job.id
@@ -245,16 +272,22 @@ class Router:
 
     def _enqueue(self, job: Job, at_head: bool = False) -> None:
         ticket = next(self._tickets)
-        self._pending.add(job, (-ticket if at_head else ticket,), job.state.decoding.priority)
+        place = job.id if self._placement.oldest_first else ticket
+        self._pending.add(job, (-ticket if at_head else place,), job.state.decoding.priority)
         self._set_waiting(job, True)
 
     def _replay(self, jobs: Iterable[Job]) -> None:
-        """The one remedy for every fault. Replays go to the head of the queue, oldest first."""
-        for job in sorted(jobs, key=lambda job: -job.id):
+        """The one remedy for every fault."""
+        self.replays += self._requeue(jobs)
+
+    def _requeue(self, jobs: Iterable[Job]) -> int:
+        """They begin their blocks again, at the head of the queue and oldest first. Returns how many."""
+        newest_first = sorted(jobs, key=lambda job: -job.id)
+        for job in newest_first:
             self._release(job)
             job.state.rewind()
-            self.replays += 1
             self._enqueue(job, at_head=True)
+        return len(newest_first)
 
     def _release(self, job: Job, worker_knows: bool = False) -> None:
         """Give up all that the job holds, and end its attempt."""
@@ -273,11 +306,13 @@ class Router:
     def _occupy(self, job: Job, worker: Worker) -> None:
         worker.room.take(job.need)
         worker.held += job.need.tokens
+        worker.stayers += job.stays
         worker.requests.add(job.id)
 
     def _vacate(self, job: Job, worker: Worker, worker_knows: bool = False) -> None:
         worker.room.give_back(job.need)
         worker.held -= job.need.tokens
+        worker.stayers -= job.stays
         worker.requests.remove(job.id)
         if worker.id not in self.workers:
             return
@@ -290,8 +325,13 @@ class Router:
             self._send(worker.id, Stop())
 
     def _set_outstanding(self, job: Job, tokens: int) -> None:
-        if job.worker is not None:
-            job.worker.outstanding += tokens - job.outstanding
+        if (worker := job.worker) is not None and tokens != job.outstanding:
+            worker.outstanding += tokens - job.outstanding
+            change = bool(tokens) - bool(job.outstanding)
+            if job.stays:
+                worker.staying_prefills += change
+            else:
+                worker.prefills += change
         job.outstanding = tokens
 
     def _set_waiting(self, job: Job, waiting: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sangam.core.batcher import Batcher
-from sangam.core.messages import Command, Decode, Fetch, Keep, Passed, Prefill, Release
+from sangam.core.messages import Assign, Command, Decode, Fetch, Keep, Passed, Prefill, Release
 from sangam.core.pages import PageAllocator
 from sangam.core.passes import Pass, PassPlanner
 from sangam.core.policies import BLOCK_CAUSAL, is_refresh, is_resident, policy_of
@@ -94,6 +94,8 @@ class Scheduler:
                     self._release(self._tenants[request])
             case Keep():
                 self._keep = command
+            case Assign():
+                self.batcher.token_budget = command.token_budget
 
     def seat_fetches(self) -> list[Tenant]:
         """Reserve pages for incoming KV, and return the requests whose transfer can begin."""

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, SupportsIndex, cast, get_args, get_origin
 
 from sangam.core.errors import ConfigError
-from sangam.core.layout import MAX_WORKERS, parse_layout
+from sangam.core.layout import MAX_WORKERS, first_roles, is_auto
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+TokenBudget = int | Literal["auto"] | None
+LARGEST_AUTO_BUDGET = 8192
 TOKEN_VARIABLE = "SANGAM_CLUSTER_TOKEN"
 
 
@@ -43,7 +45,12 @@ class Settings:
     max_model_len: int | None = _setting(
         None, "Most tokens of prompt plus canvas. By default the model's limit, at most 4096.", (2, 2**17)
     )
-    token_budget: int = _setting(8192, "The Batcher's tokens for each step (tau).", (1, 2**17))
+    token_budget: TokenBudget = _setting(
+        None,
+        "The Batcher's tokens for each step (tau), or auto to follow the load. By default "
+        f"{LARGEST_AUTO_BUDGET} on a lone worker, and auto on several.",
+        (1, 2**17),
+    )
     max_num_seqs: int = _setting(128, "Requests at once on a worker.", (1, 4096))
     max_pending: int = _setting(4096, "Requests that may wait; more get a 429.", (1, 2**24))
     request_timeout: float | None = _setting(
@@ -62,7 +69,9 @@ class Settings:
         None, "With dummy weights: commit N tokens in every pass, or a random number such as 1-3."
     )
     layout: str | None = _setting(
-        None, "Workers by role, as in 8C, 5P3D or 5P3C. By default one colocated worker for each GPU."
+        None,
+        "Workers by role, as in 8C, 5P3D or 5P3C, or auto for roles that follow the load (auto:4 for four "
+        "workers). By default one colocated worker for each GPU.",
     )
     gpus: int | None = _setting(None, "How many GPUs to use. By default, all.", (1, MAX_WORKERS))
     launcher: Literal["local", "ray"] = _setting(
@@ -115,10 +124,18 @@ class Settings:
             raise ConfigError(f"--page-size must be a power of two, not {self.page_size}")
         if self.cluster_token is not None and not re.fullmatch(r"\s*[!-~]{1,1024}\s*", self.cluster_token):
             raise ConfigError("--cluster-token must be 1 to 1024 ASCII characters, without spaces")
-        if self.layout is not None:
-            parse_layout(self.layout)
+        first_roles(self.layout, 1)
         if self.forced_commits is not None and self.load_format != "dummy":
             raise ConfigError("--tokens-per-pass changes the output, so it needs --load-format dummy")
+
+    @property
+    def auto_layout(self) -> bool:
+        return is_auto(self.layout)
+
+    @property
+    def largest_token_budget(self) -> int:
+        """What a worker sizes its memory for, and starts with."""
+        return self.token_budget if isinstance(self.token_budget, int) else LARGEST_AUTO_BUDGET
 
     @property
     def forced_commits(self) -> tuple[int, int] | None:
@@ -135,6 +152,10 @@ class Settings:
 
 
 def _check(name: str, value: object, annotation: Any, between: tuple[float, float] | None) -> None:
+    if annotation == TokenBudget and not isinstance(value, int):
+        if value is None or (isinstance(value, str) and value == "auto"):
+            return
+        raise ConfigError(f"{flag_of(name)} must be a whole number or auto, not {value!r}")
     kinds = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
     if get_origin(kinds[0]) is Literal:
         if value not in get_args(kinds[0]) and type(value) not in kinds:

@@ -49,7 +49,8 @@ def load(
         _check_fp8(spec, device)
     budget = budget.take(weight_bytes(spec, dtype, fp8), "the weights", _TOO_BIG)
 
-    capacity = Capacity(0, settings.page_size, settings.max_num_seqs, settings.token_budget, max_length)
+    token_budget = settings.largest_token_budget
+    capacity = Capacity(0, settings.page_size, settings.max_num_seqs, token_budget, max_length)
     activations = activation_bytes(spec, capacity.step_rows, dtype)
     remedy = "lower --token-budget, --max-num-seqs or --max-model-len"
     budget = budget.take(activations, f"a step of {capacity.step_rows} rows", remedy)

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from sangam.core.errors import ConfigError
-from sangam.core.layout import Role, parse_layout
+from sangam.core.layout import Role, first_roles
 from sangam.core.room import Capacity
 from sangam.core.settings import Settings
 from sangam.sim.profiles import ModelProfile, link_bytes_per_s, load_profile
@@ -49,6 +49,8 @@ class Setup:
             for name, value in asdict(self.settings).items()
             if name in shown or (value != getattr(Settings, name) and name not in ("layout", "gpus"))
         }
+        if self.settings.token_budget is None:
+            settings["token_budget"] = "auto" if len(self.roles) > 1 else self.settings.largest_token_budget
         first = {"profile": self.profile_name, "tokens_per_pass": self.profile.tokens_per_pass}
         return first | {"layout": self.layout} | settings
 
@@ -57,11 +59,14 @@ class Setup:
 
     @property
     def layout(self) -> str:
-        return (self.settings.layout or f"{self.settings.gpus or 1}C").upper()
+        settings = self.settings
+        if settings.auto_layout:
+            return f"auto:{len(first_roles(settings.layout, settings.gpus or 1))}"
+        return (settings.layout or f"{settings.gpus or 1}C").upper()
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        roles, gpus = parse_layout(self.layout), self.settings.gpus
+        roles, gpus = first_roles(self.layout, 1), self.settings.gpus
         if gpus is not None and len(roles) > gpus:
             raise ConfigError(
                 f"--layout {self.layout} has more workers than --gpus {gpus}, "
@@ -71,7 +76,7 @@ class Setup:
 
     def capacity(self, role: Role) -> Capacity:
         settings, profile = self.settings, self.profile
-        budget = settings.prefill_token_budget if role == "prefill" else settings.token_budget
+        budget = settings.prefill_token_budget if role == "prefill" else settings.largest_token_budget
         max_length = settings.max_model_len or DEFAULT_MAX_MODEL_LEN
         capacity = Capacity(0, settings.page_size, settings.max_num_seqs, budget, max_length)
         free_bytes = profile.memory_bytes - capacity.step_rows * profile.step_row_bytes

@@ -8,11 +8,10 @@ from functools import partial
 from sangam.bench.load import Load, Request
 from sangam.bench.outcome import Failure, Outcome, Timings, Usage, too_long_for
 from sangam.bench.report import Report, summarize
+from sangam.core.controller import make_router
 from sangam.core.decoding import Decoding
 from sangam.core.messages import Command, Fetched, Passed, Started, Stepped
-from sangam.core.placement import Placement
 from sangam.core.room import USUAL_BLOCK
-from sangam.core.router import Router
 from sangam.core.scheduler import Tenant
 from sangam.core.state import RequestState
 from sangam.core.timing import Timekeeper
@@ -38,8 +37,6 @@ class _Active:
 
 
 class Simulation:
-    """A controller can act on `router` and `workers` from actions that it gives to `events.at`."""
-
     def __init__(self, setup: Setup, requests: Sequence[Request], seed: int = 0) -> None:
         """`requests` are in order of arrival."""
         self._profile, self._settings = profile, settings = setup.profile, setup.settings
@@ -49,7 +46,7 @@ class Simulation:
         self._ended: deque[tuple[int, Outcome]] = deque()
         self._timekeeper = Timekeeper()
         self.events = Events()
-        self.router = Router(Placement(settings.overflow_threshold, settings.routing, seed), self._send)
+        self.router, self._controller = make_router(settings, self._send, seed)
         self.workers: list[SimulatedWorker] = []
         capacities = [setup.capacity(role) for role in setup.roles]
         self._max_length = min(capacity.max_length for capacity in capacities)
@@ -88,8 +85,10 @@ class Simulation:
     def finished(self, worker: int, step: Launched, reports: list[Passed]) -> None:
         now = self.events.now
         prefills = [tenant.request for tenant in step.planned.prefills]
+        work = step.planned.work
+        stepped = Stepped(step.end - step.start, prefills, [], work.prefill_rows, work.decode_rows)
         if prefills:
-            self._timekeeper.stepped(Stepped(step.end - step.start, prefills, []), now)
+            self._timekeeper.stepped(stepped, now)
         for report in reports:
             active = self._active[report.request]
             if report.request not in prefills:
@@ -100,6 +99,7 @@ class Simulation:
                 timings = Timings(**self._timekeeper.end(report.request, now).as_dict())
                 passes = sum(map(len, self._active.pop(report.request).scripts))
                 self._end(report.request, Usage(request.prompt_tokens, request.max_tokens, passes, timings))
+        self._controller.stepped(stepped, now)
 
     def _expect(self, number: int) -> None:
         if number < len(self._requests):

@@ -1,0 +1,170 @@
+"""`--token-budget auto` and `--layout auto`: sets tau and the roles from queues and step times.
+
+It counts requests and rows that are in the cluster now, and never asks how long a reply will be.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from sangam.core.late_placement import FULL_STEP, LatePlacement, weight_of_prefill
+from sangam.core.layout import Role
+from sangam.core.messages import Command, Stepped
+from sangam.core.placement import Placement, Worker
+from sangam.core.router import Router
+from sangam.core.settings import Settings
+from sangam.core.step_times import StepTimes
+
+# Times are in units of the smallest step, so that they suit any model and device.
+_INTERVAL = 8
+_MEMORY = 64
+# Pairs of thresholds: one is passed to make a change, and the other to undo it.
+_TIGHTEN, _LOOSEN = 1.3, 0.9  # prefills for each worker
+_SPLIT, _MERGE = 1.2, 1.0  # requests for each worker
+_MARGIN = 1.15  # by which another split must be better
+_BUDGET_MARGIN = 1.25
+# Decode batches grow with the queue for prefills, up to this many times the free rows.
+_BATCH_EXPONENT, _LARGEST_BATCH = 0.75, 3.0
+_FULLEST = 0.8  # of a decoding worker's room
+# While more than this share of requests waits for KV, splitting costs more than it gains.
+_MOST_IN_TRANSFER = 0.15
+_TRANSFER_MEMORY = 8 * _MEMORY
+_LONGEST_PAUSE = 32 * _TRANSFER_MEMORY
+
+
+def make_router(
+    settings: Settings, send: Callable[[int, Command], None], seed: int = 0
+) -> tuple[Router, "Controller"]:
+    times = StepTimes()
+    if settings.auto_layout:
+        placement: Placement = LatePlacement(times)
+    else:
+        placement = Placement(settings.overflow_threshold, settings.routing, seed)
+    router = Router(placement, send)
+    return router, Controller(router, times, settings)
+
+
+class Controller:
+    """Show it the workers' steps, or a sample of them. It acts through `Router.assign`."""
+
+    def __init__(self, router: Router, times: StepTimes, settings: Settings) -> None:
+        self._router, self._times, self._settings = router, times, settings
+        self._active = settings.auto_layout or not isinstance(settings.token_budget, int)
+        self._looked_at = -math.inf
+        # Moving averages:
+        self._prefilling = 0.0  # requests that wait for a prefill or are in one, less those that stay put
+        self._staying = 0.0  # those
+        self._decoding = 0.0
+        self._decode_rows = 0.0
+        self._filled = 0.0  # workers' worth of room that the decoding requests take
+        self._in_transfer = 0.0  # a share of all requests
+        self._tight = False
+        self._full_step = 0
+        self._split = False
+        self._paused_until = -math.inf
+        self._pause = _TRANSFER_MEMORY
+
+    def stepped(self, step: Stepped, now: float) -> None:
+        if not self._active:
+            return
+        self._times.add(step)
+        floor_s = self._times.floor_s
+        if not floor_s or now - self._looked_at < _INTERVAL * floor_s:
+            return
+        elapsed, self._looked_at = (now - self._looked_at) / floor_s, now
+        workers = [worker for worker in self._router.workers.values() if not worker.draining]
+        if not workers:
+            return
+        self._observe(workers, elapsed)
+        self._choose_tightness(len(workers))
+        roles = {worker: worker.role for worker in workers}
+        if self._settings.auto_layout:
+            self._watch_transfers(now, floor_s)
+            roles.update({worker: "colocated" for worker in workers if worker.role == "decode"})
+            _deal_roles(roles, self._prefill_workers(workers, now))
+        for worker, role in roles.items():
+            self._router.assign(worker.id, role, self._budget(worker, role, len(workers)))
+
+    def _observe(self, workers: list[Worker], elapsed: float) -> None:
+        router = self._router
+        prefilling = router.queued + sum(worker.prefills for worker in workers)
+        staying = sum(worker.staying_prefills for worker in workers)
+        decoding = max(len(router.jobs) - prefilling, 0)
+        share = decoding / max(sum(len(worker.requests) for worker in workers), 1)
+        weight = 1 - math.exp(-elapsed / _MEMORY)
+        self._prefilling += weight * (prefilling - self._prefilling)
+        self._staying += weight * (staying - self._staying)
+        self._decoding += weight * (decoding - self._decoding)
+        self._decode_rows += weight * (share * sum(one.decode_rows for one in workers) - self._decode_rows)
+        self._filled += weight * (share * sum(one.fullness for one in workers) - self._filled)
+        in_transfer = len(router.transfers) / max(len(router.jobs), 1)
+        self._in_transfer += min(elapsed, _MEMORY) / _TRANSFER_MEMORY * (in_transfer - self._in_transfer)
+
+    def _choose_tightness(self, workers: int) -> None:
+        """A lone prefill is best run at once. Many at once would stall every decode, and gain nothing."""
+        waiting = (self._prefilling + self._staying) / workers
+        self._tight = waiting > (_LOOSEN if self._tight else _TIGHTEN)
+        full_step = round(FULL_STEP * self._times.free_rows)
+        if not self._full_step / _BUDGET_MARGIN <= full_step <= self._full_step * _BUDGET_MARGIN:
+            self._full_step = full_step
+
+    def _budget(self, worker: Worker, role: Role, workers: int) -> int:
+        settings, most = self._settings, worker.room.capacity.token_budget
+        if role == "prefill":
+            return settings.prefill_token_budget
+        if isinstance(settings.token_budget, int):
+            return settings.token_budget
+        adapts = settings.token_budget == "auto" or workers > 1
+        return min(self._full_step, most) if self._tight and adapts else most
+
+    def _watch_transfers(self, now: float, floor_s: float) -> None:
+        """Only a split shows how fast the links are, so a slow one is tried again, less and less often."""
+        if self._in_transfer > _MOST_IN_TRANSFER:
+            if now > self._paused_until + _LONGEST_PAUSE * floor_s:
+                self._pause = _TRANSFER_MEMORY
+            self._paused_until = now + self._pause * floor_s
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._in_transfer = 0.0
+
+    def _prefill_workers(self, workers: list[Worker], now: float) -> int:
+        """How many there should be."""
+        total = len(workers)
+        self._split = (self._prefilling + self._decoding) / total > (_MERGE if self._split else _SPLIT)
+        if not self._split or now < self._paused_until:
+            return 0  # with a worker for each request, none disturbs another
+        count = min(sum(worker.role == "prefill" for worker in workers), total - 1)
+        while count < total - 1 and self._crowding(count + 0.5, total) * _MARGIN < 1:
+            count += 1
+        while count > 0 and self._crowding(count - 0.5, total) > _MARGIN:
+            count -= 1
+        return count
+
+    def _crowding(self, prefill_workers: float, total: int) -> float:
+        """Above 1, the other workers' batches are larger than the queue for prefills warrants."""
+        times = self._times
+        pressure = self._prefilling * weight_of_prefill(times.prefill_rows, times) / prefill_workers
+        batch = times.free_decode_rows * min(math.pow(pressure, _BATCH_EXPONENT), _LARGEST_BATCH)
+        if not batch:
+            return math.inf
+        return max(self._decode_rows / batch, self._filled / _FULLEST) / (total - prefill_workers)
+
+
+def _deal_roles(roles: dict[Worker, Role], wanted: int) -> None:
+    """Change the workers that have least to lose, and split each host alike, so that KV stays on it."""
+    prefill = [worker for worker, role in roles.items() if role == "prefill"]
+    if len(prefill) == wanted:
+        return
+    sizes = Counter(worker.host for worker in roles)
+    counts = Counter(worker.host for worker in prefill)
+    # A request that stays on its worker would be stalled by every prefill from then on.
+    others = [worker for worker, role in roles.items() if role != "prefill" and not worker.stayers]
+    for _ in range(min(wanted - len(prefill), len(others))):
+        worker = min(others, key=lambda one: ((counts[one.host] + 1) / sizes[one.host], one.decode_rows))
+        others.remove(worker)
+        roles[worker] = "prefill"
+        counts[worker.host] += 1
+    for _ in range(len(prefill) - wanted):
+        worker = min(prefill, key=lambda one: (-counts[one.host] / sizes[one.host], one.outstanding))
+        prefill.remove(worker)
+        roles[worker] = "colocated"
+        counts[worker.host] -= 1
