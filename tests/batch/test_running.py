@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from oracle_requests import FOLDERS
 from servers import PATIENCE_S, SANGAM, environment, wait_until
+from terminals import Terminal, without_controls
 
 from sangam import AsyncLLM
 from sangam.batch.reading import open_batch
@@ -177,3 +178,10 @@ def test_no_file_of_the_users_is_overwritten(tmp_path):
         assert done.returncode == 1
         assert cause in done.stderr
     assert (source.read_text(), notes.read_text()) == (request("a"), "mine")
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    (tmp_path / "in.jsonl").write_text("one\ntwo\n")  # bad lines need no model
+    with Terminal(command(tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl")) as terminal:
+        shown = without_controls(terminal.read_until("requests succeeded"))
+    assert "━ 2/2 2 failed" in shown
