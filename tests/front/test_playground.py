@@ -96,7 +96,7 @@ def test_it_asks_for_the_key_until_it_is_right_and_stores_it_nowhere(locked_page
 
 def test_a_chat_follows_the_knobs_and_colours_each_token_by_its_probability(page, answer):
     fields = {
-        "steps": 16,
+        "steps": 48,
         "cache": "dkv",
         "refresh_interval": 4,
         "gen_length": 64,
