@@ -31,7 +31,7 @@ class Session:
     def run(self) -> int:
         """Return the exit status."""
         if self._interactive:
-            self._note(f"Chatting with {self._backend.name}. {_HELP}")
+            self._note(f"Chatting with {self._backend.name}.\n{_HELP}")
             if self._animated:
                 self._screen.print(legend())
         failed = False

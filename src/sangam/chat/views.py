@@ -88,7 +88,7 @@ class LiveView:
     def __exit__(self, *_: object) -> None:
         self._drawing.close()
         if text := self.text:
-            self._console.print(_styled(_exact_runs(self._frame[0], text)), soft_wrap=True)
+            self._console.print(_styled(_exact_runs(self._frame[0], text)))
         if self._usage:
             tokens, passes = self._usage["completion_tokens"], self._usage["forward_passes"]
             counts = f"tokens: {tokens}, passes: {passes}, tokens a pass: {tokens / max(passes, 1):.1f}"
