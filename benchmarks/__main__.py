@@ -15,6 +15,8 @@ ON_THEIR_OWN = {
     "steps": [],
     "attention": [],
     "experts": [],
+    "roofline": [],
+    "small_on_cpu": [],
     "transfer": [],
     "load_memory": ["--device", "cuda"],
     "host_time": [],

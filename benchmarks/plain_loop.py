@@ -39,6 +39,9 @@ def forward(weights, ids, start, cache):
         )
         heads = qkv.view(1, len(ids), -1, spec.head_size).transpose(1, 2)
         query, key, value = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        if layer.qk_norm is not None:
+            gains, eps = layer.qk_norm
+            query, key = norm(query, gains[0], eps), norm(key, gains[1], eps)
         if index == len(cache):
             cache.append((rotate(key), value.contiguous()))
         else:
