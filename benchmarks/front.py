@@ -203,7 +203,9 @@ def main() -> None:
                 error.add_note((folder / "errors").read_text())
                 raise
             finally:
-                time.sleep(0.3)  # for the last records
+                server.terminate()  # it then writes its last records
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    server.wait(10)
                 server.kill()
                 server.wait()
         print(f"The request log has {len((folder / 'log.jsonl').read_bytes().splitlines()):,} lines")
