@@ -22,7 +22,7 @@ STEP_S = 0.01
 TOKEN_BYTES = 1000
 
 
-def flat(layout="1C", link_bytes_per_s=1e18, streams_kv=False, **settings):
+def flat(layout="1C", link_bytes_per_s=1e18, streams_kv=False, transfer_stall=0.0, **settings):
     """Every step takes STEP_S, and nothing else takes any time."""
     free = ((0, 0.0), (1, 0.0))
     step = StepCost(rows_s=((1, STEP_S), (2, STEP_S)), candidates_s=free, prefill_pair_s=0, decode_pair_s=0)
@@ -34,6 +34,7 @@ def flat(layout="1C", link_bytes_per_s=1e18, streams_kv=False, **settings):
         kv_token_bytes=TOKEN_BYTES,
         link_bytes_per_s=link_bytes_per_s,
         streams_kv=streams_kv,
+        transfer_stall=transfer_stall,
     )
     return Setup("flat", "flat", profile, Settings(layout=layout, **settings))
 
@@ -65,6 +66,12 @@ def test_each_block_pays_for_the_transfer_of_its_kv(streams_kv, unhidden_s):
     [outcome] = Simulation(setup, [Request(0.0, 436, 64, 64)]).run()
     assert outcome.result.timings.transfer_s == pytest.approx(2 * unhidden_s)
     assert outcome.latency_s == pytest.approx(2 * (16 * STEP_S + unhidden_s))
+
+
+@pytest.mark.parametrize(("layout", "added_s"), [("1P1D", 0.5 + 2 * 0.1), ("2C", 0)])
+def test_a_transfer_can_stall_both_of_its_ends(layout, added_s):
+    setup = flat(layout, link_bytes_per_s=1000 * TOKEN_BYTES, transfer_stall=0.2)
+    assert latencies(setup, [Request(0.0, 468, 32, 32)]) == pytest.approx([16 * STEP_S + added_s])
 
 
 @pytest.mark.parametrize("layout", ["1C", "2P1D", "1P2C"])

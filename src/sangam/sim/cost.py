@@ -34,6 +34,7 @@ class StepCost(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     candidates_s: Curve  # the head and the sampler, above their own floor
     prefill_pair_s: Seconds
     decode_pair_s: Seconds
+    prefill_row_s: Seconds = 0.0  # more for each prefill row; `sangam profile` leaves it at 0
     hot_row_s: Seconds = 0.0  # more for each prefill row at full `Heat`
     gap_s: Seconds = 0.0  # the device waits for the host, when a step was not planned ahead
     gap_pass_s: Seconds = 0.0  # more of that for each pass
@@ -57,7 +58,7 @@ class StepCost(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             + along(self.candidates_s, candidates)
             + self.prefill_pair_s * prefill_pairs
             + self.decode_pair_s * decode_pairs
-            + self.hot_row_s * prefill_rows * heat
+            + (self.prefill_row_s + self.hot_row_s * heat) * prefill_rows
         )
 
 

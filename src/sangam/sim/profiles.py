@@ -41,10 +41,14 @@ class ModelProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     step_row_bytes: Count  # activations
     link_bytes_per_s: Annotated[float, msgspec.Meta(ge=1, le=1e18)]
     streams_kv: bool = True  # layer by layer, while the prefill runs
+    transfer_stall: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # of its time, lost at each end
     round_trip_s: Seconds = 0.0005  # from a worker's report to the command that answers it
     request_s: Seconds = 0.002  # HTTP, in and out
     step: StepCost
     samples: tuple[Sample, ...] = ()
+
+    def transfer_s(self, tokens: int) -> float:
+        return tokens * self.kv_token_bytes / self.link_bytes_per_s
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from sangam.bench.load import Load, Request
 from sangam.bench.outcome import Failure, Outcome, Timings, Usage, too_long_for
@@ -20,6 +20,8 @@ from sangam.sim.commits import Commits, Script
 from sangam.sim.events import Events
 from sangam.sim.setup import Setup
 from sangam.sim.worker import Launched, SimulatedWorker
+
+_commits = lru_cache(maxsize=4)(Commits)  # a sweep makes many simulations
 
 
 def simulate(setup: Setup, load: Load, rate: float | None = None) -> Report:
@@ -41,7 +43,7 @@ class Simulation:
         """`requests` are in order of arrival."""
         self._profile, self._settings = profile, settings = setup.profile, setup.settings
         self._requests = requests
-        self._commits = Commits(profile.tokens_per_pass, seed)
+        self._commits = _commits(profile.tokens_per_pass, seed)
         self._active: dict[int, _Active] = {}
         self._ended: deque[tuple[int, Outcome]] = deque()
         self._timekeeper = Timekeeper()
@@ -68,7 +70,7 @@ class Simulation:
 
     def fetch(self, worker: int, tenant: Tenant) -> None:
         profile, now = self._profile, self.events.now
-        seconds = tenant.need.tokens * profile.kv_token_bytes / profile.link_bytes_per_s
+        seconds = profile.transfer_s(tenant.need.tokens)
         prefill_ends = self._active[tenant.request].prefill_ends
         end = max(now + seconds, prefill_ends) if profile.streams_kv else max(now, prefill_ends) + seconds
         fetched = Fetched(tenant.request, tenant.attempt, succeeded=True)

@@ -101,6 +101,9 @@ class SimulatedWorker:
         end = start + cost.seconds(work, self._heat.at(start) if work.prefills else 0.0)
         if after is None:
             end += cost.gap(work)
+        if stall := self._profile.transfer_stall:
+            moved = [*planned.newcomers, *(tenant for tenant in planned.prefills if tenant.hand_off)]
+            end += stall * self._profile.transfer_s(sum(tenant.need.tokens for tenant in moved))
         if work.prefills:
             self._heat.add(start, end)
         self.busy_s += end - start

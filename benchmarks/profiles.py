@@ -1,0 +1,253 @@
+"""Writes the bundled profiles.
+
+`h100` times the engine with `sangam profile`, on an H100, in about 3 minutes. The others need no GPU:
+`h100-derived` adds up kernel times instead, and `paper` does so for the engine of the paper's authors.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+import sangam
+from benchmarks.shapes import LONGEST_ARXIV_ROW, SHAPES
+from benchmarks.validation import MODELS, Run, predict, read_runs
+from sangam.core.room import USUAL_BLOCK
+from sangam.engine.graphs import GRAPH_SIZES
+from sangam.models.transformer import activation_bytes
+from sangam.sim.cost import StepCost, Work
+from sangam.sim.profiles import FORMAT_VERSION, ModelProfile, Profile, read_profile, write_profile
+
+FOLDER = Path(sangam.__file__).parent / "data" / "profiles"
+CHECKPOINTS = {"llada-8b": "GSAI-ML/LLaDA-8B-Instruct", "dream-7b": "Dream-org/Dream-v0-Instruct-7B"}
+
+# Measured on an H100 80GB HBM3, in bfloat16.
+DEVICE = "NVIDIA H100 80GB HBM3"
+FLOPS, MEMORY_BYTES_PER_S = 690e12, 3.0e12
+LAYER_PRODUCTS_US = {  # by rows
+    "llada-8b": {32: 164, 128: 167, 256: 198, 512: 347, 1024: 599, 2048: 1250, 4096: 2563},
+    "dream-7b": {32: 173, 128: 186, 256: 220, 512: 379, 1024: 672, 2048: 1370, 4096: 2735},
+}
+KEYS = 1824
+LLADA_POOL_TOKENS, ITS_STEP_ROWS = 112_384, 8192 + LONGEST_ARXIV_ROW
+
+
+class Attention(NamedTuple):
+    """Microseconds a layer."""
+
+    prefill: dict  # by length
+    decode: dict  # by batch, at KEYS keys
+
+    def costs(self, layers):
+        prefill = np.mean([us / length**2 for length, us in self.prefill.items()])
+        decode = (self.decode[32] - self.decode[8]) / (24 * USUAL_BLOCK * KEYS)
+        return {"prefill_pair_s": layers * prefill / 1e6, "decode_pair_s": layers * decode / 1e6}
+
+
+OUR_ATTENTION = {
+    "llada-8b": Attention({1824: 118, 3338: 344}, {8: 88.7, 32: 346.3}),
+    "dream-7b": Attention({1824: 113, 3338: 294}, {8: 30.8, 32: 80.7}),
+}
+
+
+class Release(NamedTuple):
+    """The authors' engine at commit bf5f000, measured on that card by the protocol of `sangam bench`."""
+
+    attention: Attention  # FlashInfer's
+    prefill_s: float  # this and the next two are a lone request's, at KEYS keys
+    decode_s: float
+    host_s: float
+    saturated: dict  # requests a second, by token budget
+    pool_tokens: int
+
+
+RELEASES = {
+    "llada-8b": Release(
+        Attention({1824: 110, 3338: 326}, {8: 91, 32: 340}),
+        *(0.0509, 0.0097, 0.0024, {1024: 1.09, 4096: 1.25, 8192: 1.30}, 90_112),
+    ),
+    "dream-7b": Release(
+        Attention({1824: 104, 3338: 271}, {8: 52, 32: 103}),
+        *(0.0479, 0.0096, 0.0028, {1024: 1.22, 4096: 1.48, 16384: 1.59}, 786_432),
+    ),
+}
+
+
+class FromThePaper(NamedTuple):
+    """All that is fitted to the paper. docs/paper.md says to which figures."""
+
+    tokens_per_pass: float
+    prefill_factor: float
+    link_bytes_per_s: float
+    transfer_stall: float
+
+
+FROM_THE_PAPER = {
+    "llada-8b": FromThePaper(2.5, 1.1, 90e9, 1.0),
+    "dream-7b": FromThePaper(1.6, 1.0, 13.7e9, 0.5),
+}
+
+
+def timed(output):
+    for model, shape in MODELS.items():
+        flags = ["--load-format", "dummy", "--device", "cuda", "--max-model-len", str(LONGEST_ARXIV_ROW)]
+        command = ["sangam", "profile", SHAPES[shape].folder, *flags, "--name", model, "--output", output]
+        subprocess.run([sys.executable, "-m", *command], check=True)
+    return {
+        name: replace(each, checkpoint=CHECKPOINTS[name])
+        for name, each in read_profile(output).models.items()
+    }
+
+
+def derived(model):
+    spec, llada = SHAPES[MODELS[model]].spec, SHAPES["llada"].spec
+    layer_parameters = spec.projection_parameters / spec.layers
+    kv_share = 2 * spec.hidden_size * spec.kv_size / layer_parameters
+    trunk_layers = spec.layers - 1 + kv_share  # only candidates run the rest of the last layer
+    # Two norms read and write a row and its residual, and RoPE its queries, keys and values.
+    row_s = spec.layers * 2 * (8 * spec.hidden_size + 2 * spec.qkv_size) / MEMORY_BYTES_PER_S
+    candidate_s = 2 * (spec.vocab_size * spec.hidden_size + layer_parameters * (1 - kv_share)) / FLOPS
+    free_candidates = round(FLOPS / MEMORY_BYTES_PER_S)  # which take no longer than reading the weights
+    memory = LLADA_POOL_TOKENS * kv_token_bytes(llada) + activation_bytes(
+        llada, ITS_STEP_ROWS, torch.bfloat16
+    )
+
+    def build(floor_ms, row_us):
+        step = StepCost(
+            graph_rows=GRAPH_SIZES,
+            rows_s=rows_curve(
+                model, trunk_layers, lambda rows: floor_ms / 1e3 + rows * (row_s + row_us / 1e6)
+            ),
+            candidates_s=((free_candidates, 0.0), (free_candidates + 1000, 1000 * candidate_s)),
+            gap_s=0.0006,  # assumed, like the next
+            gap_pass_s=0.00003,
+            **OUR_ATTENTION[model].costs(spec.layers),
+        )
+        return ModelProfile(
+            checkpoint=CHECKPOINTS[model],
+            device=DEVICE,
+            source="Derived, not timed by sangam profile: kernel times added up, with two constants set "
+            "from the real server's single and saturate scenarios. bfloat16, random weights. The host's "
+            "gaps and the link's speed are assumed.",
+            tokens_per_pass="2",
+            memory_bytes=memory + 2 * (llada.parameters - spec.parameters),
+            kv_token_bytes=kv_token_bytes(spec),
+            step_row_bytes=activation_bytes(spec, ITS_STEP_ROWS, torch.bfloat16) // ITS_STEP_ROWS,
+            link_bytes_per_s=200e9,
+            step=rounded(step),
+        )
+
+    runs = [run for run in read_runs() if run.model == model and run.sets_a_constant]
+    return replace(fitted(build, [1.0, 0.0], runs), tokens_per_pass="1-3")
+
+
+def release(model):
+    """The authors' engine as measured, before anything is taken from the paper."""
+    spec, measured = SHAPES[MODELS[model]].spec, RELEASES[model]
+    attention = measured.attention.costs(spec.layers)
+
+    def step_of(floor_s, row_s, **more):
+        rows_s = rows_curve(model, spec.layers, lambda rows: floor_s + rows * row_s)
+        return StepCost(rows_s=rows_s, candidates_s=((0, 0.0), (1, 0.0)), **attention, **more)
+
+    # What the products and attention leave of a lone request's passes is a floor and a cost for each row.
+    decode = Work(0, 0, 0, 1, USUAL_BLOCK, USUAL_BLOCK * KEYS, 0)
+    prefill = Work(1, KEYS, KEYS**2, 0, 0, 0, 0)
+    left = [measured.decode_s, measured.prefill_s] - np.array(
+        [step_of(0, 0).seconds(work, 0) for work in (decode, prefill)]
+    )
+    floor_s, row_s = np.linalg.solve([[1, USUAL_BLOCK], [1, KEYS]], left)
+
+    def build(gap_pass_ms):
+        gap_pass_s = gap_pass_ms / 1e3
+        return ModelProfile(
+            checkpoint=CHECKPOINTS[model],
+            device=DEVICE,
+            source="The engine of the paper's authors: derived from kernel times and from its release on "
+            "one H100, with tokens a pass, a factor on prefills and a transfer's cost set from the paper.",
+            tokens_per_pass="2",
+            plans_ahead=False,
+            memory_bytes=measured.pool_tokens * kv_token_bytes(spec),
+            kv_token_bytes=kv_token_bytes(spec),
+            step_row_bytes=0,
+            link_bytes_per_s=FROM_THE_PAPER[model].link_bytes_per_s,
+            streams_kv=False,
+            transfer_stall=FROM_THE_PAPER[model].transfer_stall,
+            step=rounded(step_of(floor_s, row_s, gap_s=measured.host_s - gap_pass_s, gap_pass_s=gap_pass_s)),
+        )
+
+    workload = SHAPES[MODELS[model]].workload
+    runs = [
+        Run(model, "saturate", workload, {"requests/s": rate}, token_budget=budget)
+        for budget, rate in measured.saturated.items()
+    ]
+    return fitted(build, [0.4], runs)
+
+
+def as_in_the_paper(profile, constants):
+    step, factor = profile.step, constants.prefill_factor
+    row_s = step.seconds(Work(1, KEYS, 0, 0, 0, 0, 0), 0) / KEYS
+    step = replace(step, prefill_row_s=(factor - 1) * row_s, prefill_pair_s=factor * step.prefill_pair_s)
+    return replace(profile, step=rounded(step), tokens_per_pass=str(constants.tokens_per_pass))
+
+
+def kv_token_bytes(spec):
+    return 2 * spec.layers * spec.kv_size * torch.bfloat16.itemsize
+
+
+def rows_curve(model, layers, rest_s):
+    return tuple((rows, layers * us / 1e6 + rest_s(rows)) for rows, us in LAYER_PRODUCTS_US[model].items())
+
+
+def rounded(step):
+    def short(value):
+        if isinstance(value, tuple):
+            return tuple(map(short, value))
+        return float(f"{value:.4g}") if isinstance(value, float) else value
+
+    return StepCost(**{name: short(getattr(step, name)) for name in step.__struct_fields__})
+
+
+def fitted(build, start, runs, nudge=0.1):
+    """Gauss-Newton on the runs' relative errors."""
+
+    def errors(constants):
+        profile = build(*constants)
+        return np.array(
+            [predict(profile, run)[name] / value - 1 for run in runs for name, value in run.measured.items()]
+        )
+
+    constants = np.array(start)
+    for _ in range(3):
+        now = errors(constants)
+        slopes = np.column_stack(
+            [(errors(constants + step) - now) / nudge for step in nudge * np.eye(len(start))]
+        )
+        constants -= np.linalg.lstsq(slopes, now, rcond=None)[0]
+    left = ", ".join(f"{run}: {error:+.1%}" for run, error in zip(runs, errors(constants), strict=True))
+    print(f"{runs[0].model}: constants {constants.round(3)} leave errors of {left}")
+    return build(*constants)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.profiles", description=__doc__)
+    parser.add_argument("profile", choices=["h100", "h100-derived", "paper"])
+    parser.add_argument("--output", type=Path, help="by default the bundled file")
+    arguments = parser.parse_args()
+    output = arguments.output or FOLDER / f"{arguments.profile.removesuffix('-derived')}.json"
+    if arguments.profile == "h100":
+        models = timed(output)
+    elif arguments.profile == "h100-derived":
+        models = {model: derived(model) for model in MODELS}
+    else:
+        models = {model: as_in_the_paper(release(model), FROM_THE_PAPER[model]) for model in MODELS}
+    write_profile(Profile(FORMAT_VERSION, models), output)
+
+
+if __name__ == "__main__":
+    main()
