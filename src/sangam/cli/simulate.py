@@ -30,6 +30,9 @@ profile_options = together(
     click.option("--link-speed", type=float, help="GB/s between two workers. By default the profile's."),
     click.option("--max-model-len", type=int, help="Most tokens of prompt plus canvas. By default 8192."),
 )
+jobs_option = click.option(
+    "--jobs", type=int, help="Processes to use. By default one for each core, up to 8."
+)
 LIMITS = ("max_num_seqs", "max_pending", "kv_cache_tokens", "page_size")
 SCHEDULING = ("token_budget", "prefill_token_budget", "overflow_threshold", "routing", "ordering")
 

@@ -1,0 +1,44 @@
+"""`sangam plan`."""
+
+from typing import Any
+
+import click
+
+from sangam.cli.load import load_options, take
+from sangam.cli.options import settings_options
+from sangam.cli.simulate import LIMITS, jobs_option, profile_options, take_setup
+
+_HELP = {
+    "rate": "Requests a second. Without it and with --gpus, the plan finds the highest.",
+    "requests": "Of each finalist's run. By default about 2,000, and more for many GPUs.",
+    "latency_target": "What --target-metric must not exceed.",
+    "target_metric": "The latency to rank by, and that must meet the target. By default p99.",
+}
+
+
+@settings_options((*LIMITS, "prefill_token_budget", "routing", "ordering"))
+@click.command()
+@profile_options
+@click.option("--gpus", type=int, help="How many there are. Without it, the plan finds the fewest.")
+@load_options
+@jobs_option
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as one JSON object.")
+def plan(as_json: bool, jobs: int | None, **flags: Any) -> None:
+    """Find the layout and budgets for a load, with no GPU.
+
+    Give two or more of --gpus, --rate and --latency-target.
+    """
+    from sangam.bench.settings import LoadSettings
+    from sangam.sim.plan.answer import make_plan
+    from sangam.sim.pool import Pool
+
+    load = take(flags, LoadSettings)
+    setup = take_setup(flags)
+    with Pool(jobs) as pool:
+        answer = make_plan(setup, load, pool, lambda line: click.echo(line, err=True))
+    click.echo(answer.to_json() if as_json else answer.to_text())
+
+
+for _option in plan.params:
+    if isinstance(_option, click.Option) and _option.name in _HELP:
+        _option.help = _HELP[_option.name]

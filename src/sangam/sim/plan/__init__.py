@@ -1,0 +1,1 @@
+"""`sangam plan`: a search over simulations."""

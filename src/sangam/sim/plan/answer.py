@@ -1,0 +1,140 @@
+"""`make_plan` picks the question from what was given, and `Plan` words the answer."""
+
+import json
+import math
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from sangam.bench.report import Target
+from sangam.bench.settings import LoadSettings
+from sangam.bench.words import labelled, printable, tabulated
+from sangam.core.errors import ConfigError
+from sangam.core.settings import Settings, flag_of
+from sangam.sim.plan.sample import SERVERS_MAX_MODEL_LEN, SLICE, Sample
+from sangam.sim.plan.search import MOST_GPUS, Search
+from sangam.sim.plan.trials import Result
+from sangam.sim.pool import Pool
+from sangam.sim.setup import Setup
+
+FORMAT_VERSION = 1
+
+Question = Literal["lowest latency", "highest rate", "fewest GPUs"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    question: Question
+    setup: Setup
+    load: LoadSettings
+    requests: int  # of each run
+    ranking: Sequence[Result]
+    notes: Sequence[str]
+
+    @property
+    def target(self) -> Target | None:
+        seconds = self.load.latency_target
+        return None if seconds is None else Target(self.load.target_metric, seconds)
+
+    def command(self, result: Result) -> str:
+        settings: Mapping[str, Any] = asdict(self.setup.settings)
+        changed = {name: value for name, value in settings.items() if value != getattr(Settings, name)}
+        if changed["max_model_len"] == SERVERS_MAX_MODEL_LEN:
+            del changed["max_model_len"]
+        words = ["sangam", "serve", self.setup.profile.checkpoint, *self.setup.profile.serve_flags]
+        for name, value in (result.recipe.settings(result.gpus) | changed).items():
+            words += flag_of(name), str(value)
+        return printable(shlex.join(words))
+
+    def to_json(self) -> str:
+        best = self.ranking[0]
+        fields = {
+            "version": FORMAT_VERSION,
+            "question": self.question,
+            "model": self.setup.model,
+            "profile": self.setup.profile_name,
+            "tokens_per_pass": self.setup.profile.tokens_per_pass,
+            "workload": self.load.workload_name,
+            "trace": self.load.trace and str(self.load.trace),
+            "requests": self.requests,
+            "seed": self.load.seed,
+            "target": self.target and asdict(self.target),
+            "gpus": best.gpus,
+            **self._entry(best),
+            "ranking": list(map(self._entry, self.ranking)),
+            "notes": self.notes,
+        }
+        return json.dumps(fields, indent=2, allow_nan=False)
+
+    def to_text(self) -> str:
+        best, profile = self.ranking[0], self.setup.profile
+        about = [
+            ("Model", f"{self.setup.model} (simulated)"),
+            ("Profile", f"{self.setup.profile_name}, {profile.tokens_per_pass} tokens a pass"),
+            ("Load", f"{self.load.workload_name or self.load.trace}, {self.requests:,} requests a run"),
+            *([("Target", str(self.target))] if self.target else []),
+            ("GPUs", f"{best.gpus}" + (", the fewest found" if self.question == "fewest GPUs" else "")),
+            ("Ranked by", "highest rate" if self.question == "highest rate" else self.load.target_metric),
+        ]
+        rows = [["layout", "tau", "theta", "rate", "mean s", "p50 s", "p99 s", "verdict"]]
+        for result in self.ranking:
+            settings = result.recipe.settings(result.gpus)
+            chosen = [
+                str(settings.get(name, "-")) for name in ("layout", "token_budget", "overflow_threshold")
+            ]
+            latencies = [f"{seconds:.2f}" for seconds in asdict(result.latency_s).values()]
+            rows.append([*chosen, f"{result.rate:.4g}", *latencies, self._verdict(result)])
+        notes = labelled([("Note", note) for note in self.notes])
+        return "\n\n".join(filter(None, [labelled(about), tabulated(rows), notes, self.command(best)]))
+
+    def _verdict(self, result: Result) -> str:
+        if not result.keeps_up:
+            return "overloaded"
+        return "keeps up" if self.target is None else "met" if result.meets else "missed"
+
+    def _entry(self, result: Result) -> dict[str, Any]:
+        unused = dict.fromkeys(("layout", "token_budget", "overflow_threshold"))
+        return {
+            **unused,
+            **result.recipe.settings(result.gpus),
+            "rate": result.rate,
+            "latency_s": asdict(result.latency_s),
+            "keeps_up": result.keeps_up,
+            "target_met": self.target and result.meets,
+            "command": self.command(result),
+        }
+
+
+def make_plan(setup: Setup, load: LoadSettings, pool: Pool, log: Callable[[str], None]) -> Plan:
+    """`setup.settings.gpus` is how many there are, if that is known."""
+    gpus, rate = setup.settings.gpus, load.rate
+    if gpus is not None and gpus > MOST_GPUS:
+        raise ConfigError(f"--gpus must be at most {MOST_GPUS} in a plan, not {gpus}")
+    if rate == math.inf:
+        raise ConfigError("--rate must be finite; for the highest rate, leave it out and give --gpus")
+    if load.latency_target is None and None in (gpus, rate):
+        raise ConfigError("give two or more of --gpus, --rate and --latency-target")
+    sample = Sample(load, setup.settings.max_model_len, setup.settings.kv_cache_tokens)
+    setup = setup.but(gpus=None, max_model_len=sample.max_model_len)
+    search = Search(setup, sample, pool, log)
+
+    question: Question
+    if gpus is not None and rate is not None:
+        question, ranking = "lowest latency", search.at_rate(gpus, rate)
+    elif gpus is not None:
+        question, ranking = "highest rate", search.highest_rate(gpus)
+    elif rate := rate or sample.own_rate:
+        question, ranking = "fewest GPUs", search.fewest_gpus(rate)
+    else:
+        raise ConfigError("give --gpus or --rate, since these rows have no rate of their own")
+    best = ranking[0]
+    requests, notes = len(sample.long(best.gpus)), list(sample.notes)
+    if load.trace is not None and requests < sample.rows:
+        notes.append(f"Only the first {requests:,} of {sample.rows:,} rows were run; see --requests.")
+    if not best.meets:
+        notes.append("No setting tried is good enough. Leave out --gpus to find how many are needed.")
+    if best.gpus > SLICE and best.recipe.family != "colocated":
+        speed = setup.profile.link_bytes_per_s / 1e9
+        notes.append(f"KV is taken to move at {speed:g} GB/s, between hosts too; see --link-speed.")
+    return Plan(question, setup, replace(load, rate=rate), requests, ranking, notes)

@@ -1,0 +1,40 @@
+"""The settings that a plan chooses among."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, Literal
+
+TOKEN_BUDGETS = (512, 1024, 2048, 4096, 8192)
+OVERFLOW_THRESHOLDS = (2048, 4096, 8192, 16384)
+
+Family = Literal["colocated", "hybrid", "disaggregated"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Prefill workers are a share, so that what was tried on a few GPUs carries over to many."""
+
+    family: Family
+    prefill_share: Fraction = Fraction(0)
+    token_budget: int = 8192
+    overflow_threshold: int = 8192
+
+    def on(self, gpus: int) -> "Recipe":
+        """The nearest with whole workers. Two that behave alike come out equal."""
+        if self.family == "colocated" or gpus == 1:
+            return Recipe("colocated", token_budget=self.token_budget)
+        share = Fraction(min(max(round(self.prefill_share * gpus), 1), gpus - 1), gpus)
+        if self.family == "disaggregated":
+            return Recipe(self.family, share, overflow_threshold=self.overflow_threshold)
+        return replace(self, prefill_share=share)
+
+    def settings(self, gpus: int) -> dict[str, Any]:
+        """Fields of `Settings`: only those that matter in this layout."""
+        recipe = self.on(gpus)
+        if recipe.family == "colocated":
+            return {"layout": f"{gpus}C", "token_budget": recipe.token_budget}
+        prefill, threshold = int(recipe.prefill_share * gpus), recipe.overflow_threshold
+        if recipe.family == "disaggregated":
+            return {"layout": f"{prefill}P{gpus - prefill}D", "overflow_threshold": threshold}
+        layout = f"{prefill}P{gpus - prefill}C"
+        return {"layout": layout, "token_budget": recipe.token_budget, "overflow_threshold": threshold}

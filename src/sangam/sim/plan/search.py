@@ -1,0 +1,146 @@
+"""Short runs on a few GPUs pick the finalists. Every figure of the answer is from a long run on all GPUs."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from fractions import Fraction
+
+from sangam.core.errors import ConfigError
+from sangam.sim.plan.recipes import OVERFLOW_THRESHOLDS, TOKEN_BUDGETS, Recipe
+from sangam.sim.plan.sample import SLICE, Sample
+from sangam.sim.plan.trials import Result, Trial, at_highest_rate, run
+from sangam.sim.pool import Pool
+from sangam.sim.setup import Setup
+
+MOST_GPUS = 256
+
+_FIRST = Recipe("colocated", token_budget=2048)
+_FIRST_HYBRID_BUDGET = 1024
+_FINALISTS = 4
+_IDLE = 1e-3  # of the saturated rate
+_LIKE_MANY = 4  # what suits this many GPUs is taken to suit a few more as well
+
+
+class Search:
+    """Each method returns results best first."""
+
+    def __init__(self, setup: Setup, sample: Sample, pool: Pool, log: Callable[[str], None]) -> None:
+        self._setup, self._sample, self._pool, self._log = setup, sample, pool, log
+        self._metric = sample.settings.target_metric
+        self._screened: dict[int, list[Recipe]] = {}
+        self._confirmed: dict[tuple[Recipe, int, float], Result] = {}
+
+    def at_rate(self, gpus: int, rate: float) -> list[Result]:
+        recipes = self._finalists(gpus, rate, _FINALISTS + 2)  # each takes only one run here
+        return sorted(self._confirm(recipes, gpus, rate), key=self._rank)
+
+    def highest_rate(self, gpus: int) -> list[Result]:
+        rate = gpus * self._rate_a_gpu(gpus)
+        recipes, load = self._finalists(gpus, rate), self._sample.long(gpus)
+        self._log(f"Finding the highest rate of {len(recipes)} finalists, with {len(load):,} requests a run")
+        trials = [Trial(self._setup, load, recipe, gpus, rate) for recipe in recipes]
+        results = list(self._pool.map(at_highest_rate, trials))
+        if not any(result.meets for result in results):
+            raise self._out_of_reach(min(results, key=self._rank))
+        return sorted(results, key=lambda result: (not result.meets, -result.rate, self._rank(result)))
+
+    def fewest_gpus(self, rate: float) -> list[Result]:
+        estimate = rate / self._rate_a_gpu(math.ceil(min(rate / self._saturated_rate(), SLICE)))
+        too_many = ConfigError(
+            f"{rate:g} requests/s need more than the {MOST_GPUS} GPUs that a plan can have"
+        )
+        if estimate > 1.5 * MOST_GPUS:
+            raise too_many
+        gpus = min(math.ceil(estimate), MOST_GPUS)
+        too_few, enough, step = 0, MOST_GPUS + 1, math.ceil(gpus / 32)
+        while enough - too_few > 1:
+            if self._suffice(gpus, rate):
+                enough, gpus = gpus, gpus - step
+            else:
+                too_few, gpus = gpus, gpus + step
+            step *= 2
+            if not too_few < gpus < enough:
+                gpus = (too_few + enough) // 2
+        if enough > MOST_GPUS:
+            raise too_many
+        return sorted(self._confirm(self._finalists(enough, rate), enough, rate), key=self._rank)
+
+    def _suffice(self, gpus: int, rate: float) -> bool:
+        recipes, jobs = self._finalists(gpus, rate), self._pool.jobs
+        batches = (recipes[start : start + jobs] for start in range(0, len(recipes), jobs))
+        return any(result.meets for batch in batches for result in self._confirm(batch, gpus, rate))
+
+    def _confirm(self, recipes: list[Recipe], gpus: int, rate: float) -> list[Result]:
+        load = self._sample.long(gpus)
+        new = [recipe for recipe in recipes if (recipe, gpus, rate) not in self._confirmed]
+        for result in self._pool.map(run, [Trial(self._setup, load, each, gpus, rate) for each in new]):
+            self._confirmed[result.recipe, gpus, rate] = result
+            layout = result.recipe.settings(gpus)["layout"]
+            self._log(f"{layout}, {len(load):,} requests: {result.latency_s}")
+        return [self._confirmed[recipe, gpus, rate] for recipe in recipes]
+
+    def _saturated_rate(self) -> float:
+        """Of one GPU."""
+        return run(Trial(self._setup, self._sample.short(1), _FIRST, 1, math.inf)).requests_per_s
+
+    def _rate_a_gpu(self, gpus: int) -> float:
+        """Roughly the highest that meets the target."""
+        saturated, few = self._saturated_rate(), min(gpus, SLICE)
+        if not (
+            idle := run(Trial(self._setup, self._sample.long(few), _FIRST, few, _IDLE * saturated))
+        ).meets:
+            raise self._out_of_reach(idle)
+        trial = Trial(self._setup, self._sample.short(few), _FIRST, few, 0.85 * few * saturated)
+        found = at_highest_rate(trial, step=1.15, tolerance=1.07)
+        return min(found.rate / few, saturated) if found.meets else saturated / 2
+
+    def _out_of_reach(self, idle: Result) -> ConfigError:
+        return ConfigError(
+            f"no plan meets --latency-target {self._sample.settings.latency_target:g}: even on an idle "
+            f"server the {self._metric} latency is {getattr(idle.latency_s, self._metric):.3g} s"
+        )
+
+    def _finalists(self, gpus: int, rate: float, count: int = _FINALISTS) -> list[Recipe]:
+        """The best of each family, and the best of the rest."""
+        few = min(gpus, SLICE)
+        if (kind := min(few, _LIKE_MANY)) not in self._screened:
+            self._screened[kind] = self._screen(few, rate * few / gpus)
+        recipes = list(dict.fromkeys(recipe.on(gpus) for recipe in self._screened[kind]))
+        leaders = {recipe.family: recipe for recipe in reversed(recipes)}.values()
+        rest = [recipe for recipe in recipes if recipe not in leaders]
+        finalists = sorted([*leaders, *rest[: count - len(leaders)]], key=recipes.index)
+        if gpus >= 2 * SLICE:  # finer splits than the short runs could try
+            split = next(recipe for recipe in recipes if recipe.family != "colocated")
+            shares = (split.prefill_share + Fraction(side, 2 * SLICE) for side in (-1, 1))
+            finalists[1:1] = [replace(split, prefill_share=share).on(gpus) for share in shares]
+        return list(dict.fromkeys(finalists))
+
+    def _screen(self, gpus: int, rate: float) -> list[Recipe]:
+        """The split, then τ, then θ, each from the best so far."""
+        load = self._sample.short(gpus)
+        self._log(f"Screening settings on {gpus} GPUs at {rate:.3g}/s, with {len(load):,} requests a run")
+        scores: dict[Recipe, float] = {}
+
+        def best_of(recipes: Iterable[Recipe]) -> list[Recipe]:
+            whole = list(dict.fromkeys(recipe.on(gpus) for recipe in recipes))
+            trials = [Trial(self._setup, load, each, gpus, rate) for each in whole if each not in scores]
+            for result in self._pool.map(run, trials):
+                is_tail = self._metric == "p99"
+                scores[result.recipe] = result.tail_s if is_tail else getattr(result.latency_s, self._metric)
+            return sorted(whole, key=scores.__getitem__)
+
+        best_of(replace(_FIRST, token_budget=budget) for budget in TOKEN_BUDGETS)
+        if gpus > 1:
+            shares = [Fraction(prefill, gpus) for prefill in range(1, gpus)]
+            splits = best_of(Recipe("hybrid", share, _FIRST_HYBRID_BUDGET) for share in shares)[:2]
+            best_of(replace(split, family="disaggregated") for split in splits)
+            for split in splits:
+                best = best_of(replace(split, token_budget=budget) for budget in TOKEN_BUDGETS[::2])[0]
+                best = best_of([best, split])[0]
+                best_of(replace(best, overflow_threshold=threshold) for threshold in OVERFLOW_THRESHOLDS)
+        # Settings that never came into play give the very same run. The first tried stands for them all.
+        distinct = {(recipe.family, score): recipe for recipe, score in reversed(scores.items())}
+        return sorted(distinct.values(), key=lambda recipe: (scores[recipe], recipe.family))
+
+    def _rank(self, result: Result) -> tuple[bool, float]:
+        return not result.keeps_up, getattr(result.latency_s, self._metric)

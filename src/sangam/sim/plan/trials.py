@@ -1,0 +1,79 @@
+"""One recipe in the simulator: at a given rate, or at the highest that meets the target."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sangam.bench.load import Load
+from sangam.bench.outcome import Usage
+from sangam.bench.report import Latency, Report
+from sangam.sim.plan.recipes import Recipe
+from sangam.sim.setup import Setup
+from sangam.sim.simulation import simulate
+
+_OVERLOAD = 0.02  # a backlog that gains this share of the arrivals is growing for good
+_NOISE = 3  # or it must gain this many of its standard deviations, if that is more
+_TAIL = 0.05
+_WIDEST_SEARCH = 2**12  # as a factor on the first rate
+
+
+@dataclass(frozen=True)
+class Trial:
+    setup: Setup
+    load: Load
+    recipe: Recipe
+    gpus: int
+    rate: float
+
+
+@dataclass(frozen=True)
+class Result:
+    recipe: Recipe
+    gpus: int
+    rate: float
+    latency_s: Latency
+    tail_s: float  # the mean of the slowest, which in a short run is steadier than p99
+    requests_per_s: float
+    keeps_up: bool
+    meets: bool  # keeps up, and within the target if there is one
+
+
+def run(trial: Trial) -> Result:
+    report = simulate(trial.setup.but(**trial.recipe.settings(trial.gpus)), trial.load, trial.rate)
+    latencies = sorted(each.latency_s for each in report.outcomes if isinstance(each.result, Usage))
+    tail_s = float(np.mean(latencies[-math.ceil(_TAIL * len(latencies)) :]))
+    keeps_up = not report.failed and not backlog_grows(report)
+    figures = report.latency_s, tail_s, report.requests_per_s
+    meets = keeps_up and report.target_met is not False
+    return Result(trial.recipe, trial.gpus, trial.rate, *figures, keeps_up, meets)
+
+
+def backlog_grows(report: Report) -> bool:
+    """A run ends, so an overloaded server could meet a lax target. A burst leaves the troughs alone."""
+    arrivals = np.array([outcome.request.arrival_s for outcome in report.outcomes])
+    ends = np.sort([outcome.end_s for outcome in report.outcomes])
+    backlog = np.arange(len(arrivals)) - np.searchsorted(ends, arrivals)
+    if len(backlog) < 4:
+        return False
+    _, second, _, last = (int(quarter.min()) for quarter in np.array_split(backlog, 4))
+    return last - second > max(_OVERLOAD * len(backlog) / 2, _NOISE * math.sqrt(second))
+
+
+def at_highest_rate(trial: Trial, step: float = 1.06, tolerance: float = 1.03) -> Result:
+    """From the trial's rate, in steps that grow, then by bisection. If no rate meets, the lowest tried."""
+    good: Result | None = None
+    bad: Result | None = None
+    rate = trial.rate
+    while True:
+        result = run(replace(trial, rate=float(f"{rate:.3g}")))
+        good, bad = (result, bad) if result.meets else (good, result)
+        if good and bad:
+            if bad.rate <= good.rate * tolerance * 1.005:
+                return good
+            rate = math.sqrt(good.rate * bad.rate)
+        elif not 1 / _WIDEST_SEARCH < rate / trial.rate < _WIDEST_SEARCH:
+            return result
+        else:
+            rate = rate * step if good else rate / step
+            step = min(step**2, 4)

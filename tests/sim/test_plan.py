@@ -1,0 +1,116 @@
+import json
+import math
+import re
+import shlex
+import subprocess
+from fractions import Fraction
+
+import pytest
+from servers import PATIENCE_S, SANGAM, environment
+
+from sangam.bench.load import Load
+from sangam.bench.settings import LoadSettings
+from sangam.cli.serve import serve
+from sangam.core.errors import ConfigError
+from sangam.core.layout import parse_layout
+from sangam.core.settings import Settings
+from sangam.sim.plan.answer import make_plan
+from sangam.sim.plan.recipes import Recipe
+from sangam.sim.plan.trials import Trial, backlog_grows, run
+from sangam.sim.pool import Pool
+from sangam.sim.setup import Setup
+from sangam.sim.simulation import simulate
+
+# One block of four passes a request, which simulates quickly. One GPU serves about 11 a second.
+LOAD = {"workload": "arxiv", "gen_length": 32, "requests": 96}
+
+
+def setup_of(**settings):
+    return Setup.choose(Settings(**settings), tokens_per_pass="8")
+
+
+def plan_of(gpus=None, **load):
+    return make_plan(setup_of(gpus=gpus), LoadSettings(**LOAD | load), Pool(1), lambda line: None)
+
+
+def test_the_ranking_is_what_simulate_gives_for_the_printed_commands():
+    plan = json.loads(plan_of(gpus=3, rate=24, target_metric="mean").to_json())
+    means = [entry["latency_s"]["mean"] for entry in plan["ranking"] if entry["keeps_up"]]
+    assert len(means) > 3
+    assert means == sorted(means)
+    assert {re.sub(r"\d", "", entry["layout"]) for entry in plan["ranking"]} == {"C", "PC", "PD"}
+    for entry in plan["ranking"][:3]:
+        words = shlex.split(entry["command"])
+        assert words[:3] == ["sangam", "serve", "GSAI-ML/LLaDA-8B-Instruct"]
+        flags = serve.make_context("serve", words[2:]).params
+        setup = setup_of(**{name: flags[name] for name in ("layout", "token_budget", "overflow_threshold")})
+        report = simulate(setup, Load(LoadSettings(**LOAD)), 24)
+        assert report.latency_s.mean == pytest.approx(entry["latency_s"]["mean"])
+
+
+def test_the_highest_rate_meets_the_target_and_a_tenth_more_does_not():
+    plan = plan_of(gpus=2, latency_target=1.0)
+    best = plan.ranking[0]
+    assert best.latency_s.p99 <= 1.0
+    assert best.rate == max(result.rate for result in plan.ranking)
+    load = Load(LoadSettings(**LOAD, latency_target=1.0))
+    assert not run(Trial(plan.setup, load, best.recipe, 2, 1.1 * best.rate)).meets
+
+
+def test_one_gpu_fewer_than_the_fewest_misses_the_target():
+    best = plan_of(rate=25, latency_target=0.8).ranking[0]
+    assert best.meets
+    assert best.gpus > 1
+    fewer = plan_of(gpus=best.gpus - 1, rate=25, latency_target=0.8)
+    assert not any(result.meets for result in fewer.ranking)
+    assert "No setting tried is good enough" in fewer.to_text()
+
+
+def test_a_lax_target_does_not_excuse_a_growing_backlog():
+    load = Load(LoadSettings(**LOAD | {"requests": 400}, latency_target=1000))
+    capacity = simulate(setup_of(), load, math.inf).requests_per_s
+    assert not backlog_grows(simulate(setup_of(), load, 0.85 * capacity))
+    overloaded = simulate(setup_of(), load, 1.2 * capacity)
+    assert overloaded.target_met
+    assert backlog_grows(overloaded)
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 8, 64])
+@pytest.mark.parametrize("share", [Fraction(1, 16), Fraction(5, 8), Fraction(15, 16)])
+def test_a_recipe_fills_any_number_of_gpus_and_leaves_both_sides_a_worker(gpus, share):
+    roles = parse_layout(Recipe("disaggregated", share).settings(gpus)["layout"])
+    assert len(roles) == gpus
+    assert set(roles) == ({"colocated"} if gpus == 1 else {"prefill", "decode"})
+
+
+@pytest.mark.parametrize(
+    ("question", "cause"),
+    [
+        ({"gpus": 2}, "two or more of"),
+        ({"rate": 2}, "two or more of"),
+        ({"latency_target": 5}, "no rate of their own"),
+        ({"gpus": 2, "rate": math.inf}, "must be finite"),
+        ({"gpus": 999, "rate": 1}, "at most 256"),
+        ({"rate": 1e6, "latency_target": 5}, "more than the 256 GPUs"),
+        ({"rate": 1, "latency_target": 0.01}, "even on an idle server"),
+        ({"gpus": 1, "rate": 1, "gen_length": 9000}, "raise --max-model-len"),
+    ],
+)
+def test_questions_without_an_answer(question, cause):
+    with pytest.raises(ConfigError, match=cause):
+        plan_of(**question)
+
+
+def test_the_command_plans_for_a_traces_own_rate_whatever_the_jobs(tmp_path):
+    rows = [f"{row / 2},{9000 if row == 7 else 5000},20" for row in range(21)]
+    trace = tmp_path / "trace.csv"
+    trace.write_text("\n".join(["arrival_s,prompt_tokens,output_tokens", *rows]))
+    flags = ["--trace", trace, "--latency-target", "2", "--requests", "20", "--tokens-per-pass", "8"]
+    command = [*SANGAM, "plan", *flags, "--jobs", "2", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=PATIENCE_S)
+    plan = json.loads(result.stdout)
+    assert (plan["gpus"], plan["layout"], plan["rate"], plan["target_met"]) == (1, "1C", 1.9, True)
+    assert plan["command"].endswith("--max-model-len 5032")
+    assert plan["notes"][0].startswith("1 of 21 rows are over 8,192 tokens")
+    load = LoadSettings(trace=str(trace), latency_target=2.0, requests=20)
+    assert plan == json.loads(make_plan(setup_of(), load, Pool(1), lambda line: None).to_json())
