@@ -13,7 +13,19 @@ from sangam.core.errors import RequestError, SangamError
 from sangam.params import in_terms_of_flags
 
 # Each is a function in the module of its name.
-_COMMANDS = ("serve", "generate", "chat", "batch", "models", "bench", "simulate", "plan", "profile", "worker")
+_COMMANDS = (
+    "serve",
+    "generate",
+    "chat",
+    "batch",
+    "models",
+    "bench",
+    "simulate",
+    "plan",
+    "paper",
+    "profile",
+    "worker",
+)
 _INTERRUPTED = 130
 
 

@@ -1,0 +1,1 @@
+"""`sangam paper`: the evaluation of the paper, in the simulator."""

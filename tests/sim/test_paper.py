@@ -1,0 +1,91 @@
+import json
+import math
+from collections import defaultdict
+
+import pytest
+from click.testing import CliRunner
+
+from sangam.bench.load import Load
+from sangam.bench.outcome import TIMING_PARTS
+from sangam.bench.settings import LoadSettings
+from sangam.cli.paper import paper
+from sangam.core.settings import Settings
+from sangam.sim.paper.claims import judge
+from sangam.sim.paper.runs import LLADA_CHAT, Experiment, Point, Summary, run_points
+from sangam.sim.pool import Pool
+from sangam.sim.setup import Setup
+from sangam.sim.simulation import simulate
+
+
+def constant(seconds):
+    return Summary(seconds, {part: [seconds] * 101 for part in ("latency_s", *TIMING_PARTS)}, {})
+
+
+def verdict(words, runs):
+    [claim] = [claim for claim in judge(defaultdict(lambda: constant(5.0), runs)) if words in claim.says]
+    return claim.holds
+
+
+@pytest.mark.parametrize(
+    ("colocated", "hybrid", "split", "holds"),
+    [(7.1, 9.0, 11.8, True), (9.0, 7.1, 11.8, False), (7.1, 11.7, 11.8, False)],
+)
+def test_an_order_holds_only_with_clear_leads(colocated, hybrid, split, holds):
+    means = {"8C": colocated, "5P3C": hybrid, "5P3D": split}
+    runs = {Point(LLADA_CHAT, layout, 7.5): constant(mean) for layout, mean in means.items()}
+    assert verdict("8C < 5P3C < 5P3D", runs) is holds
+
+
+def test_where_all_runs_are_alike_only_claims_of_a_tie_hold():
+    holding = [claim.says for claim in judge(defaultdict(lambda: constant(5.0))) if claim.holds]
+    assert len(holding) == 2
+    assert "never above" in holding[0]
+    assert "no τ has a lower" in holding[1]
+
+
+@pytest.mark.parametrize(("batched_mean", "holds"), [(1 / (0.55 - 0.36), True), (1 / (0.55 - 0.45), False)])
+def test_the_gain_of_batching_is_read_between_the_rates(batched_mean, holds):
+    runs = {
+        Point(LLADA_CHAT, "1C", rate, seats=1): constant(1 / (0.55 - rate)) for rate in (0.1, 0.3, 0.4, 0.5)
+    }
+    runs[Point(LLADA_CHAT, "1C", 1.0)] = constant(batched_mean)
+    assert verdict("ShareGPT: batching", runs) is holds
+
+
+@pytest.mark.parametrize(
+    ("profile", "model", "workload", "token_budget", "measured"),
+    [
+        ("h100", "llada-8b", "arxiv", 16384, 1.782),
+        ("h100", "dream-7b", "sharegpt", 16384, 1.959),
+        ("paper", "llada-8b", "sharegpt", 1024, 1.09),
+        ("paper", "dream-7b", "arxiv", 4096, 1.48),
+    ],
+)
+def test_bundled_profiles_are_near_the_real_servers(profile, model, workload, token_budget, measured):
+    setup = Setup.choose(Settings(token_budget=token_budget, max_model_len=4480), profile, model, "2")
+    report = simulate(setup, Load(LoadSettings(workload=workload)), math.inf)
+    assert report.requests_per_s == pytest.approx(measured, rel=0.1)
+
+
+def test_stored_runs_are_used_only_for_the_same_experiment(tmp_path):
+    path, point = tmp_path / "runs.json", Point(LLADA_CHAT, "2C", 1.0)
+
+    def mean(profile="paper", requests=3, seed=0):
+        return run_points(Experiment(profile, requests, seed), [point], path, Pool(1), print)[point].mean
+
+    path.write_text("cut sho")
+    true_mean = mean()
+    stored = json.loads(path.read_text())
+    next(iter(stored["runs"].values()))["mean"] = -1
+    path.write_text(json.dumps(stored))
+    assert mean() == -1
+    assert len({true_mean, mean("h100"), mean(requests=4), mean(seed=1), -1}) == 5
+
+
+def test_one_command_writes_every_figure_and_the_table(tmp_path):
+    result = CliRunner().invoke(paper, ["-o", tmp_path / "new", "--requests", "2", "--jobs", "1"])
+    assert result.exit_code == 0, result.output
+    for number in (5, 8, 9, 10, 11, 12):
+        assert (tmp_path / "new" / f"figure-{number}.png").read_bytes().startswith(b"\x89PNG")
+        assert f"\n| {number} | " in result.output
+    assert (tmp_path / "new" / "claims.md").read_text(encoding="utf-8") in result.output
