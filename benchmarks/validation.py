@@ -15,6 +15,7 @@ from sangam.sim.setup import Setup
 from sangam.sim.simulation import simulate
 
 TOLERANCE = 0.10
+USUAL_BUDGET = 8192
 RUNS_FILE = Path(__file__).with_name("h100_runs.json")
 MODELS = {"llada-8b": "llada", "dream-7b": "dream"}
 FIGURES = {"single": ["p50"], "saturate": ["requests/s"], "open": ["requests/s", "mean", "p99"]}
@@ -28,10 +29,10 @@ class Run(NamedTuple):
     measured: dict  # by figure
     rate: float | None = None
     requests: int | None = None
-    token_budget: int = Settings.token_budget
+    token_budget: int = USUAL_BUDGET
 
     def __str__(self):
-        budget = self.token_budget != Settings.token_budget and f"τ {self.token_budget}"
+        budget = self.token_budget != USUAL_BUDGET and f"τ {self.token_budget}"
         return ", ".join(
             filter(None, [self.scenario, self.workload, self.rate and f"{self.rate:g}/s", budget])
         )
@@ -39,7 +40,7 @@ class Run(NamedTuple):
     @property
     def sets_a_constant(self):
         """In a profile that was derived rather than timed."""
-        return self.scenario != "open" and self.token_budget == Settings.token_budget
+        return self.scenario != "open" and self.token_budget == USUAL_BUDGET
 
 
 def read_runs(path=RUNS_FILE):
@@ -57,7 +58,7 @@ def predict(profile, run):
 
 def measure(model):
     results, runs = [], []
-    with serving.serve(MODELS[model], results) as session:
+    with serving.serve(MODELS[model], results, "--token-budget", USUAL_BUDGET) as session:
 
         def run(scenario, **load):
             session.run(scenario, **load)
