@@ -21,10 +21,12 @@ _MEMORY = 64
 # Pairs of thresholds: one is passed to make a change, and the other to undo it.
 _TIGHTEN, _LOOSEN = 1.3, 0.9  # prefills for each worker
 _SPLIT, _MERGE = 1.2, 1.0  # requests for each worker
+_OVERLOAD, _RELIEF = 16, 12  # likewise
+_LONGEST_BURST = 24 * _MEMORY  # an overload that lasts longer will not pass by itself
 _MARGIN = 1.15  # by which another split must be better
 _BUDGET_MARGIN = 1.25
 # Decode batches grow with the queue for prefills, up to this many times the free rows.
-_BATCH_EXPONENT, _LARGEST_BATCH = 0.75, 3.0
+_BATCH_EXPONENT, _LARGEST_BATCH = 0.75, 2.3
 _FULLEST = 0.8  # of a decoding worker's room
 # While more than this share of requests waits for KV, splitting costs more than it gains.
 _MOST_IN_TRANSFER = 0.15
@@ -58,6 +60,7 @@ class Controller:
         self._decode_rows = 0.0
         self._filled = 0.0  # workers' worth of room that the decoding requests take
         self._in_transfer = 0.0  # a share of all requests
+        self._overloaded_since = math.inf
         self._tight = False
         self._full_step = 0
         self._split = False
@@ -76,12 +79,13 @@ class Controller:
         if not workers:
             return
         self._observe(workers, elapsed)
-        self._choose_tightness(len(workers))
+        saturated = self._is_saturated(len(workers), now)
+        self._choose_tightness(len(workers), saturated)
         roles = {worker: worker.role for worker in workers}
         if self._settings.auto_layout:
             self._watch_transfers(now, floor_s)
             roles.update({worker: "colocated" for worker in workers if worker.role == "decode"})
-            _deal_roles(roles, self._prefill_workers(workers, now))
+            _deal_roles(roles, 0 if saturated else self._prefill_workers(workers, now))
         for worker, role in roles.items():
             self._router.assign(worker.id, role, self._budget(worker, role, len(workers)))
 
@@ -100,10 +104,21 @@ class Controller:
         in_transfer = len(router.transfers) / max(len(router.jobs), 1)
         self._in_transfer += min(elapsed, _MEMORY) / _TRANSFER_MEMORY * (in_transfer - self._in_transfer)
 
-    def _choose_tightness(self, workers: int) -> None:
-        """A lone prefill is best run at once. Many at once would stall every decode, and gain nothing."""
+    def _is_saturated(self, workers: int, now: float) -> bool:
+        """Then only throughput counts, which is highest in large steps that mix prefills and decodes."""
+        requests = (self._prefilling + self._decoding) / workers
+        if requests > _OVERLOAD:
+            self._overloaded_since = min(self._overloaded_since, now)
+        elif requests < _RELIEF:
+            self._overloaded_since = math.inf
+        if now - self._overloaded_since > _LONGEST_BURST * self._times.floor_s:
+            self._overloaded_since = -math.inf
+        return self._overloaded_since == -math.inf
+
+    def _choose_tightness(self, workers: int, saturated: bool) -> None:
+        """A lone prefill is best run at once. A burst of them would stall the older requests' decodes."""
         waiting = (self._prefilling + self._staying) / workers
-        self._tight = waiting > (_LOOSEN if self._tight else _TIGHTEN)
+        self._tight = not saturated and waiting > (_LOOSEN if self._tight else _TIGHTEN)
         full_step = round(FULL_STEP * self._times.free_rows)
         if not self._full_step / _BUDGET_MARGIN <= full_step <= self._full_step * _BUDGET_MARGIN:
             self._full_step = full_step

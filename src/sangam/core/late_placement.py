@@ -7,18 +7,21 @@ request may pass it there. Held back, it goes to whichever worker it will distur
 import math
 
 from sangam.core.placement import Placement, Turn, Worker
+from sangam.core.room import USUAL_BLOCK
 from sangam.core.step_times import StepTimes
 
-FULL_STEP = 4  # times the free rows: a step this large wastes little
-# With this many prefills waiting for each prefill worker, it is sent its next while it still runs one.
-_QUEUE_TO_PREFETCH = 1.5
-# For each of those, a prefill may stall this share of the free rows in decodes, and at most all of them.
-_STALLED_FOR_EACH_WAITING = 0.4
+# In units of `StepTimes.free_rows`:
+FULL_STEP = 4  # a step this large wastes little
+_HEAVY_PREFILL = 6
+_STALLED_FOR_EACH_QUEUED = 0.45  # the decode rows that an overflow may hold up
+_MOST_STALLED = 1
+
+_MOST_SENT_AHEAD = 2
 
 
 def weight_of_prefill(rows: float, times: StepTimes) -> float:
     """From 0 to 1. A short prefill hardly delays the decodes beside it."""
-    return min(1.0, rows / (2 * FULL_STEP * times.free_rows))
+    return min(1.0, rows / (_HEAVY_PREFILL * times.free_rows))
 
 
 class LatePlacement(Placement):
@@ -31,27 +34,37 @@ class LatePlacement(Placement):
     def for_prefill(self, turn: Turn) -> Worker | None:
         if turn.stays or len(self.serving) == 1:
             return self.for_whole_turn(turn.need, self.decode_side or self.serving)
-        free_rows, weight = self._times.free_rows, weight_of_prefill(turn.rows, self._times)
-        full_step = FULL_STEP * free_rows
-        queue = turn.queued / len(self._prefill) if self.disaggregated else math.inf
-        may_stall = free_rows * min(_STALLED_FOR_EACH_WAITING * queue, 1) if self.disaggregated else math.inf
+        if not self.disaggregated:
+            return self._least_disturbed(turn, math.inf)
+        queue = turn.queued / len(self._prefill)
+        may_stall = self._times.free_rows * min(_STALLED_FOR_EACH_QUEUED * queue, _MOST_STALLED)
+        return self._least_disturbed(turn, may_stall) or self._to_send_ahead(turn, int(queue))
 
+    def _least_disturbed(self, turn: Turn, may_stall: float) -> Worker | None:
+        """Of the workers that could start now. The longer the queue, the more decodes may be stalled."""
+        full_step, weight = FULL_STEP * self._times.free_rows, weight_of_prefill(turn.rows, self._times)
         best, least = None, math.inf
         for worker in self.serving:
             # A request that stays may have a prefill outstanding at all times.
             if (worker.outstanding >= full_step and not worker.stayers) or not worker.has_room(turn.need):
                 continue
-            stalled = worker.decode_rows * weight
-            if worker.role != "prefill" and (stalled > may_stall or turn.decodes_pending):
+            stalled, overflows = worker.decode_rows * weight, worker.role != "prefill"
+            if overflows and (stalled > may_stall or turn.decodes_pending):
                 continue
-            harm = stalled + worker.outstanding / (8 * FULL_STEP) + (worker.role != "prefill")
+            harm = stalled + self._wait_in_rows(worker) + overflows
             if harm < least:
                 best, least = worker, harm
-        if best is None and queue > _QUEUE_TO_PREFETCH:
-            busy = [one for one in self._prefill if len(one.requests) < 2 and one.has_room(turn.need)]
-            return min(busy, key=lambda worker: worker.outstanding, default=None)
         return best
 
+    def _to_send_ahead(self, turn: Turn, queue: int) -> Worker | None:
+        """With enough waiting for each, a prefill worker should not pause between two."""
+        most = min(queue, _MOST_SENT_AHEAD)
+        busy = [worker for worker in self._prefill if worker.prefills <= most and worker.has_room(turn.need)]
+        return min(busy, key=lambda worker: worker.outstanding, default=None)
+
     def _decode_load(self, worker: Worker) -> tuple[float, int]:
-        # Its prefills will stall about half of a block's decodes.
-        return worker.decode_rows + worker.outstanding / (8 * FULL_STEP), worker.held
+        return worker.decode_rows + self._wait_in_rows(worker), worker.held
+
+    def _wait_in_rows(self, worker: Worker) -> float:
+        """A full step of prefills ahead counts as much as one more request that decodes."""
+        return USUAL_BLOCK * worker.outstanding / (FULL_STEP * self._times.free_rows)
