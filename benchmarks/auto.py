@@ -1,10 +1,11 @@
-"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 15 minutes of one core.
+"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 10 minutes of one core.
 
-Every fixed setting runs the start of each load. The leaders in mean and in p99 then run all of it with
-every seed, as `auto` does, and the best of them in each measure is the one to match.
+Every fixed setting runs the start of each load, and the leaders run all of it. The one with the lowest mean
+and the one with the lowest p99 then run every seed, as `auto` does.
 """
 
 import argparse
+import gc
 import hashlib
 import json
 import math
@@ -26,9 +27,9 @@ from sangam.sim.setup import Setup
 from sangam.sim.simulation import Simulation
 
 MODELS, WORKLOADS = ("llada-8b", "dream-7b"), ("sharegpt", "arxiv")
-GPUS, REQUESTS, SCREENED, LEADERS = 8, 1536, 512, 2
+GPUS, REQUESTS, SCREENED, LEADERS = 8, 1024, 320, 3
 LOADS = (0.5, 0.75, 0.9)
-MIX_LOAD, MIX_PHASE_S = 0.75, 30
+MIX_LOAD, MIX_PHASE_S = 0.75, 20
 AZURE_LOADS = (None, 0.25, 0.5)  # None is the trace's own rate
 AZURE = Path(__file__).parents[2] / "shared" / "traces" / "AzureLLMInferenceTrace_code.csv"
 TOLERANCE, GAIN = 1.05, 0.85
@@ -86,6 +87,14 @@ def simulate(setup: Setup, requests: list[Request], seed: int) -> Result:
     return Result(np.mean(latencies), np.percentile(latencies, 99), *(count / seconds for count in counts))
 
 
+def best_of(results: dict[Choice, Result], count: int) -> list[Choice]:
+    """So many by mean, and so many by p99."""
+    # Settings that never come into play give equal runs, and one stands for them all.
+    distinct = {result: choice for choice, result in reversed(results.items())}
+    by_mean, by_p99 = sorted(distinct), sorted(distinct, key=lambda result: result.p99)
+    return list(dict.fromkeys(distinct[result] for result in by_mean[:count] + by_p99[:count]))
+
+
 class Runs:
     """Only fixed settings are cached, under their profile and requests. Empty it if the simulator changes."""
 
@@ -111,12 +120,8 @@ class Runs:
         return {choice: self.once(point, choice, count=point.screened) for choice in choices}
 
     def leaders(self, point: Point) -> dict[Choice, Result]:
-        screened = self.screen(point, FIXED)
-        # Settings that never come into play give equal runs, and one stands for them all.
-        distinct = {result: choice for choice, result in reversed(screened.items())}
-        by_mean, by_p99 = sorted(distinct), sorted(distinct, key=lambda result: result.p99)
-        chosen = {distinct[result] for result in by_mean[:LEADERS] + by_p99[:LEADERS]}
-        return {choice: self.over_seeds(point, choice) for choice in FIXED if choice in chosen}
+        whole = {choice: self.once(point, choice) for choice in best_of(self.screen(point, FIXED), LEADERS)}
+        return {choice: self.over_seeds(point, choice) for choice in best_of(whole, 1)}
 
     def capacity(self, point: Point) -> float:
         """Requests a second when all arrive at once, with the layout that is then fastest."""
@@ -154,7 +159,7 @@ def points(setup: Setup, runs: Runs, azure: Path) -> tuple[list[Point], list[Poi
         for load in LOADS
     ]
     rates = [MIX_LOAD * most for most in capacities]
-    shifting = [Point(setup, f"mix {MIX_LOAD:.0%}", partial(mix, rates), screened=REQUESTS // 2)]
+    shifting = [Point(setup, f"mix {MIX_LOAD:.0%}", partial(mix, rates), screened=2 * SCREENED)]
     if azure.exists():
         trace = Load(LoadSettings(trace=azure, requests=2000))
         most = runs.capacity(Point(setup, "", partial(replay, trace, math.inf)))
@@ -224,6 +229,8 @@ def command_line(description: str) -> argparse.Namespace:
 
 def main() -> None:
     arguments = command_line(__doc__)
+    gc.freeze()
+    gc.set_threshold(100_000)  # a run makes many objects and few cycles
     runs, missed = Runs(arguments.cache, arguments.seeds), 0
     for model in arguments.models:
         setup = Setup.choose(Settings(gpus=GPUS), arguments.profile, model)

@@ -89,7 +89,7 @@ class FakeCluster:
             assert view.outstanding == sum(job.outstanding for job in jobs if job.worker is view)
             assert view.stayers == sum(job.stays for job in jobs)
             prefills = [job.stays for job in jobs if job.worker is view and job.outstanding]
-            assert (view.prefills, view.staying_prefills) == (prefills.count(False), prefills.count(True))
+            assert view.prefills == prefills.count(False)
             assert view.quarantined is None or view.requests == {view.quarantined}
             room = Room(view.room.capacity)
             for job in jobs:

@@ -4,9 +4,11 @@ import pytest
 from core.test_router import Rig, capacity
 
 from sangam.core.controller import _deal_roles, make_router
+from sangam.core.decoding import Decoding
 from sangam.core.messages import Assign, Decode, Prefill, Stepped
 from sangam.core.room import Capacity
 from sangam.core.settings import Settings
+from sangam.core.state import RequestState
 from sangam.core.step_times import StepTimes
 
 SMALLEST_STEP = Stepped(0.006, [], [0], decode_rows=32)
@@ -133,3 +135,14 @@ def test_kv_that_has_no_receiver_does_not_block_a_worker_that_now_decodes():
     worker, again = rig.latest(stuck)
     assert (worker, again.hand_off, again.state.passes) == (0, False, 0)
     assert rig.router.replays == 0, "it was no fault"
+
+
+@pytest.mark.parametrize(("cache", "budget"), [("dual", 1200), ("prefix", 8192)])
+def test_the_budget_is_not_tightened_when_decodes_would_fill_it(cache, budget):
+    rig = AutoRig("aa", layout="2C")
+    for request in range(12):
+        rig.router.submit(request, RequestState.begin([1] * 100, Decoding(1024, 1024, cache=cache)))
+    for request in range(6):
+        rig.commit(request, 0)
+    rig.pass_time()
+    assert [view.token_budget for view in rig.router.workers.values()] == pytest.approx([budget] * 2, rel=0.2)

@@ -18,11 +18,14 @@ from sangam.core.step_times import StepTimes
 # Times are in units of the smallest step, so that they suit any model and device.
 _INTERVAL = 8
 _MEMORY = 64
+_LONGEST_BURST = 24 * _MEMORY  # an overload that lasts longer will not pass by itself
+
 # Pairs of thresholds: one is passed to make a change, and the other to undo it.
 _TIGHTEN, _LOOSEN = 1.3, 0.9  # prefills for each worker
+_NARROW, _WIDE = 0.5, 0.75  # the decodes' share of a tight budget
 _SPLIT, _MERGE = 1.2, 1.0  # requests for each worker
 _OVERLOAD, _RELIEF = 16, 12  # likewise
-_LONGEST_BURST = 24 * _MEMORY  # an overload that lasts longer will not pass by itself
+
 _MARGIN = 1.15  # by which another split must be better
 _BUDGET_MARGIN = 1.25
 # Decode batches grow with the queue for prefills, up to this many times the free rows.
@@ -55,7 +58,6 @@ class Controller:
         self._looked_at = -math.inf
         # Moving averages:
         self._prefilling = 0.0  # requests that wait for a prefill or are in one, less those that stay put
-        self._staying = 0.0  # those
         self._decoding = 0.0
         self._decode_rows = 0.0
         self._filled = 0.0  # workers' worth of room that the decoding requests take
@@ -92,12 +94,10 @@ class Controller:
     def _observe(self, workers: list[Worker], elapsed: float) -> None:
         router = self._router
         prefilling = router.queued + sum(worker.prefills for worker in workers)
-        staying = sum(worker.staying_prefills for worker in workers)
         decoding = max(len(router.jobs) - prefilling, 0)
         share = decoding / max(sum(len(worker.requests) for worker in workers), 1)
         weight = 1 - math.exp(-elapsed / _MEMORY)
         self._prefilling += weight * (prefilling - self._prefilling)
-        self._staying += weight * (staying - self._staying)
         self._decoding += weight * (decoding - self._decoding)
         self._decode_rows += weight * (share * sum(one.decode_rows for one in workers) - self._decode_rows)
         self._filled += weight * (share * sum(one.fullness for one in workers) - self._filled)
@@ -117,11 +117,13 @@ class Controller:
 
     def _choose_tightness(self, workers: int, saturated: bool) -> None:
         """A lone prefill is best run at once. A burst of them would stall the older requests' decodes."""
-        waiting = (self._prefilling + self._staying) / workers
-        self._tight = not saturated and waiting > (_LOOSEN if self._tight else _TIGHTEN)
         full_step = round(FULL_STEP * self._times.free_rows)
         if not self._full_step / _BUDGET_MARGIN <= full_step <= self._full_step * _BUDGET_MARGIN:
             self._full_step = full_step
+        burst = self._prefilling / workers > (_LOOSEN if self._tight else _TIGHTEN)
+        # Wide decodes would leave the prefills no budget at all.
+        narrow = self._decode_rows / workers < full_step * (_WIDE if self._tight else _NARROW)
+        self._tight = burst and narrow and not saturated
 
     def _budget(self, worker: Worker, role: Role, workers: int) -> int:
         settings, most = self._settings, worker.room.capacity.token_budget

@@ -25,7 +25,6 @@ class Worker:
     token_budget: int
     outstanding: int = 0  # o_w: prefill tokens assigned and not yet processed
     prefills: int = 0  # the requests that make up o_w, less those that stay
-    staying_prefills: int = 0  # those
     stayers: int = 0  # requests that it keeps from turn to turn, or that must do without a transfer
     held: int = 0  # tokens of every request assigned
     requests: set[int] = field(default_factory=set)

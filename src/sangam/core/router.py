@@ -327,11 +327,8 @@ class Router:
     def _set_outstanding(self, job: Job, tokens: int) -> None:
         if (worker := job.worker) is not None and tokens != job.outstanding:
             worker.outstanding += tokens - job.outstanding
-            change = bool(tokens) - bool(job.outstanding)
-            if job.stays:
-                worker.staying_prefills += change
-            else:
-                worker.prefills += change
+            if not job.stays:
+                worker.prefills += bool(tokens) - bool(job.outstanding)
         job.outstanding = tokens
 
     def _set_waiting(self, job: Job, waiting: bool) -> None:
