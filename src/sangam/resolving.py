@@ -89,7 +89,7 @@ def resolve(
         gen_length=canvas + len(suffix),
         max_tokens=min(canvas, max_tokens or canvas),
         block_length=block,
-        steps=params.steps and max(params.steps, -(-(canvas + lead) // block)),
+        steps=params.steps and max(params.steps, 1 if template else -(-(canvas + lead) // block)),
         opening_refreshes=1 if limits.shifted else 2,
         stop_ids=stop_ids,
         grammar=grammar,

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from sangam.core.decoding import Decoding
 from sangam.core.rules import Commit, commit_rule
+from sangam.core.state import MASKED, RequestState
 
 
 def counts_of(decoding, block):
@@ -31,3 +32,16 @@ def test_a_schedule_commits_each_position_once_within_its_steps(block_length, bl
     assert [sum(block) for block in counts] == [block_length] * blocks
     passes = sum(len(block) for block in counts)
     assert passes == max(blocks, min(steps, length) if schedule == "even" else steps)
+
+
+@given(st.lists(st.sampled_from([MASKED, 5, 5]), max_size=40), st.integers(1, 8), st.integers(1, 20))
+def test_given_text_takes_none_of_the_steps(rest, block_length, steps):
+    template = (MASKED, *rest)
+    decoding = Decoding(len(template), len(template), block_length, steps=steps, template=template)
+    state = RequestState.begin([1], decoding)
+    while state.finish_reason is None:
+        masks = state.masked_offsets()
+        count = commit_rule(decoding, state.block, state.passes - state.block_first_pass, len(masks)).fewest
+        state.commit(masks[:count], [5] * count)
+    gaps = [offset for offset, token in enumerate(template) if token == MASKED]
+    assert state.passes == max(len({offset // block_length for offset in gaps}), min(steps, len(gaps)))

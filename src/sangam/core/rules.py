@@ -1,6 +1,8 @@
 """Unmasking rules: how many of a pass's candidates are committed."""
 
+import functools
 import math
+from collections import Counter
 from typing import NamedTuple
 
 from sangam.core.decoding import Decoding
@@ -25,7 +27,10 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
             return Commit(factor=decoding.factor)
         return Commit(threshold=decoding.threshold)
 
-    steps = max(1, _share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
+    if decoding.template:
+        steps = _steps_for_gaps(decoding.template, decoding.block_length, decoding.steps)[block]
+    else:
+        steps = max(1, _share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
     if block_pass >= steps - 1:
         count = masks
     elif decoding.schedule == "even":
@@ -36,6 +41,17 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
         now, then = (1 - (1 - _LAST_TIME) * j / steps for j in (block_pass, block_pass + 1))
         count = math.floor(masks * (1 - then / now))
     return Commit(count, count)
+
+
+@functools.lru_cache(256)
+def _steps_for_gaps(template: tuple[int, ...], block_length: int, steps: int) -> dict[int, int]:
+    """By block: as equal as can be, but given text takes none, and no block more than it has masks."""
+    masks = Counter(offset // block_length for offset, token in enumerate(template) if token == MASKED)
+    shares: dict[int, int] = {}
+    for block in sorted(masks, key=lambda block: (masks[block], -block)):
+        shares[block] = max(1, min(masks[block], steps // (len(masks) - len(shares))))
+        steps -= shares[block]
+    return shares
 
 
 def _share(total: int, parts: int, index: int) -> int:
