@@ -74,7 +74,7 @@ class SamplingParams:
     return_token_ids: bool | None = _param("Add token ids and commit passes to HTTP replies.")
     stop: str | Sequence[str] | None = _param("End the reply before this text. May be repeated.")
     stop_token_ids: Sequence[int] | None = _param("End the reply at these tokens too.", flag=False)
-    min_tokens: int | None = _param("Allow no stop token among so many first tokens.", (0, 2**17))
+    min_tokens: int | None = _param("Do not stop within so many first tokens.", (0, 2**17))
     suffix: str | None = _param("The text that follows the reply.", (0, 2**20), flag=False)
     response_format: Mapping[str, Any] | None = _param("JSON output, as in OpenAI's API.", flag=False)
     grammar: str | None = _param(

@@ -61,7 +61,8 @@ class Choice:
         self._vocabulary = vocabulary
         self._updates = aiter(generation)
         tokenizer, template = vocabulary.tokenizer, plan.decoding.template
-        self._detokenizer = Detokenizer(tokenizer, plan.params.stop or ()) if tokenizer else None
+        stop, min_tokens = plan.params.stop or (), plan.decoding.min_tokens
+        self._detokenizer = Detokenizer(tokenizer, stop, min_tokens) if tokenizer else None
         self.prompt_tokens = len(plan.prompt_ids) + len(template) - template.count(MASKED)
         self._gaps = self.new_gaps()
         self._lead = plan.prompt_ids if plan.infill else []  # spoken before the first tokens

@@ -160,3 +160,11 @@ def test_bias_and_penalties_reach_the_sampler(ask, demo):
     assert penalized.count(" the") < plain.count(" the")
     for narrow in ({"top_k": 1}, {"top_p": 0.001}):
         assert ask.say(CHINESE, temperature=2, **narrow) == "In Chinese, cat is 猫."
+
+
+def test_a_stop_string_waits_for_min_tokens(ask):
+    fields = {"messages": "Tell a story about Mia the cat.", "max_tokens": 32, "logprobs": True}
+    tokens = [entry.token for entry in ask.chat(**fields).choices[0].logprobs.content]
+    word = next(place for place in range(8, 32) if tokens[place].startswith(" "))
+    assert ask.say(**fields, stop=" ", min_tokens=word) == "".join(tokens[:word])
+    assert len(ask.say(**fields, stop=" ", min_tokens=word + 1)) > len("".join(tokens[:word]))

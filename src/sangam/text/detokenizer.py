@@ -12,9 +12,11 @@ class Detokenizer:
     It holds back the bytes of an unfinished character, and text that may become a stop string.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0) -> None:
+        """A stop string that ends within the first `min_tokens` tokens is only text."""
         self._tokenizer = tokenizer
         self._stop = stop
+        self._unstoppable = min_tokens  # tokens still to come
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False  # a stop string has appeared
@@ -46,6 +48,9 @@ class Detokenizer:
     def _append(self, text: str) -> None:
         searched = len(self._held)
         self._held += text
+        if self._unstoppable:
+            self._unstoppable -= 1
+            return
         starts = (self._held.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stop)
         if found := [start for start in starts if start >= 0]:
             self._held = self._held[: min(found)]
