@@ -110,3 +110,17 @@ def test_a_lower_priority_goes_first(llm, run):
 
     # The first is on the prefill worker before the rest arrive.
     assert run(race()) == [9, 4, 5, 6, 7, 8]
+
+
+def test_a_huge_max_tokens_gives_no_empty_reply(llm, run):
+    [reply] = run(llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(max_tokens=10**6)))
+    assert reply.text.startswith("H")
+
+
+def test_a_stop_token_that_was_asked_for_may_empty_the_reply(llm, run):
+    hello, common = [{"role": "user", "content": "Hello"}], {"steps": 8, "confidence": "random", "seed": 0}
+    [plain] = run(llm.chat(hello, SamplingParams(cache="none", **common)))
+    first, *_, last = plain.token_ids
+    for fields in ({"stop_token_ids": [first]}, {"logit_bias": {last: 100}}):
+        replies = run(llm.chat(hello, SamplingParams(cache="none", n=2, **common, **fields)))
+        assert [reply.text for reply in replies] == ["", ""]

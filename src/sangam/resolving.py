@@ -95,6 +95,9 @@ def resolve(
         grammar=grammar,
         template=template,
     )
+    if params.gen_length is None and limits.causal_block is None and not template:
+        usual = -(-DEFAULT_MAX_TOKENS // block) * block
+        values["fallback_length"] = usual if canvas > usual else None
     if (params.min_tokens or 0) > values["max_tokens"]:
         raise RequestError(
             f"`min_tokens` is more than the {values['max_tokens']} tokens that the reply may have",
@@ -142,7 +145,9 @@ def _sampling(params: SamplingParams, limits: Limits) -> dict[str, Any]:
                 f"`{name}` must hold token ids from 0 to {limits.token_limit - 1}, not {highest}", name
             )
     top_k = params.top_k or 0
+    added = (token for token in params.stop_token_ids or () if token not in limits.stop_ids)
     return {
+        "wanted_stop_ids": (*added, *(token for token in limits.stop_ids if bias.get(token, 0) > 0)),
         "temperature": 0.0 if params.greedy else params.temperature,
         "top_k": top_k if 0 < top_k < limits.token_limit else 0,
         "logit_bias": tuple(bias.items()),

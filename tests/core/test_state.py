@@ -63,3 +63,11 @@ def test_only_a_reply_emptied_from_its_far_end_begins_again(far_end_first, resta
     assert (state.finish_reason, state.canvas[0], state.passes) == (
         (None, MASKED, 0) if restarts else ("stop", 9, 2)
     )
+
+
+def test_an_empty_reply_tries_a_shorter_canvas_once():
+    state = RequestState.begin([1], Decoding(16, 14, block_length=4, stop_ids=(STOP,), fallback_length=8))
+    for finish_reason in (None, "stop"):
+        state.commit([0], [STOP])
+        state.restart_if_emptied()
+        assert (state.finish_reason, len(state.canvas), state.decoding.max_tokens) == (finish_reason, 8, 8)

@@ -37,6 +37,8 @@ class Decoding:
     min_p: float = 0.0
     seed: int = 0  # 0 to 2**64 - 1
     stop_ids: tuple[int, ...] = ()  # empty to ignore the end token
+    wanted_stop_ids: tuple[int, ...] = ()  # those that the request added or favours; they may end it at once
+    fallback_length: int | None = None  # a shorter canvas, to try if this one gives an empty reply
     min_tokens: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()
     presence_penalty: float = 0.0

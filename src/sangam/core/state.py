@@ -100,15 +100,22 @@ class RequestState:
         self.passes = self.block_first_pass
 
     def restart_if_emptied(self) -> None:
-        """Begin again with `stop_last`, if stop tokens from further on have emptied the reply."""
+        """Begin again if a long canvas, or stop tokens from further on, have emptied the reply."""
         decoding = self.decoding
-        if self.finish_reason != "stop" or self.settled > 1 or decoding.stop_last:
+        if self.finish_reason != "stop" or self.settled > 1 or self.canvas[0] in decoding.wanted_stop_ids:
+            return
+        if (length := decoding.fallback_length) is not None:
+            del self.canvas[length:], self.commit_passes[length:]
+            most = min(decoding.max_tokens, length)
+            self._restart(replace(decoding, gen_length=length, max_tokens=most, fallback_length=None))
             return
         earlier = (
             offset for offset in self.block_offsets if self.commit_passes[offset] < self.commit_passes[0]
         )
-        if any(self.canvas[offset] in decoding.stop_ids for offset in earlier):
+        if not decoding.stop_last and any(self.canvas[offset] in decoding.stop_ids for offset in earlier):
             fewest = 1 if decoding.grammar is None else 0  # ranking alone may leave nothing but stop tokens
-            self.decoding = replace(decoding, stop_last=True, min_tokens=fewest)
-            self.finish_reason, self.final = None, 0
-            self.rewind()
+            self._restart(replace(decoding, stop_last=True, min_tokens=fewest))
+
+    def _restart(self, decoding: Decoding) -> None:
+        self.decoding, self.finish_reason, self.final = decoding, None, 0
+        self.rewind()
