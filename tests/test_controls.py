@@ -124,3 +124,9 @@ def test_a_stop_token_that_was_asked_for_may_empty_the_reply(llm, run):
     for fields in ({"stop_token_ids": [first]}, {"logit_bias": {last: 100}}):
         replies = run(llm.chat(hello, SamplingParams(cache="none", n=2, **common, **fields)))
         assert [reply.text for reply in replies] == ["", ""]
+
+
+def test_a_suffix_needs_no_prompt(llm, run):
+    [reply] = run(llm.generate("", SamplingParams(suffix=" the cat.", max_tokens=3, ignore_eos=True)))
+    [infill] = run(llm.infill([3, " the cat."], SamplingParams(ignore_eos=True)))
+    assert reply.token_ids == infill.token_ids[:3]

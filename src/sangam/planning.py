@@ -50,6 +50,7 @@ class Planner:
         suffix: list[int] = []
         if params.suffix:
             [suffix] = await self._encoder.encode([params.suffix], self._limits.max_length, "suffix")
+            prompts = [prompt or self._encoder.start_of_text() for prompt in prompts]
 
         plans = []
         for prompt in prompts:

@@ -78,12 +78,15 @@ class PromptEncoder:
         def work() -> list[int]:
             runs = (tokenizer.encode(part) if isinstance(part, str) else [MASKED] * part for part in parsed)
             ids = [token for run in runs for token in run]
-            if ids[0] != MASKED:
-                return ids
-            start = tokenizer.encode(tokenizer.named_tokens.get("bos_token", ""))
-            return [*(start or self._vocabulary.stop_ids[:1]), *ids]
+            return self.start_of_text() + ids if ids[0] == MASKED else ids
 
         return await self._run(characters, work)
+
+    def start_of_text(self) -> list[int]:
+        """Stands for the prompt of a text that begins with a gap."""
+        tokenizer = self._tokenizer_for("prompt")
+        start = tokenizer.encode(tokenizer.named_tokens.get("bos_token", ""))
+        return start or list(self._vocabulary.stop_ids[:1])
 
     async def decode(self, token_ids: object) -> str:
         tokenizer = self._tokenizer_for("tokens")
