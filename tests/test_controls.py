@@ -130,3 +130,9 @@ def test_a_suffix_needs_no_prompt(llm, run):
     [reply] = run(llm.generate("", SamplingParams(suffix=" the cat.", max_tokens=3, ignore_eos=True)))
     [infill] = run(llm.infill([3, " the cat."], SamplingParams(ignore_eos=True)))
     assert reply.token_ids == infill.token_ids[:3]
+
+
+def test_a_suffix_is_no_part_of_the_reply_that_penalties_count(llm, run):
+    fields = {"suffix": " the" * 40, "max_tokens": 1, "logit_bias": {llm.tokenizer.encode(" the")[0]: 30}}
+    [reply] = run(llm.generate("Mia saw", SamplingParams(frequency_penalty=2, **fields)))
+    assert reply.text == " the"

@@ -6,12 +6,14 @@ They revise its choices and confidences, only for the passes that ask, and never
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sangam.core.decoding import Decoding, TokenScore
 from sangam.core.passes import Pass
 from sangam.core.scheduler import Step, Tenant
+from sangam.core.state import MASKED
 from sangam.engine.guide import Guide
 from sangam.engine.packing import to_device
 from sangam.engine.sequences import Sequences
@@ -176,7 +178,11 @@ class ShapedPass:
 
         if (penalty := decoding.repetition_penalty) != 1:
             raw = torch.where(count(tokens) > 0, torch.where(raw > 0, raw / penalty, raw * penalty), raw)
-        counts = count(tokens[len(state.prompt) :])
+        written = tokens[len(state.prompt) :]
+        if decoding.template:  # given text counts as prompt
+            given = to_device(np.array(decoding.template) != MASKED, torch.bool, raw.device)
+            written = written.masked_fill(given, MASKED)
+        counts = count(written)
         return raw - (decoding.frequency_penalty * counts + decoding.presence_penalty * (counts > 0))
 
     def _score(self, raw: Tensor, choice: Tensor, alternatives: int) -> _Scores:
