@@ -64,6 +64,7 @@ def test_the_defaults_that_clients_spell_out_pass(ask):
         "presence_penalty": 0,
         "priority": 0,
         "prompt_logprobs": None,
+        "reasoning_effort": "medium",
         "repetition_penalty": 1.0,
         "response_format": {"type": "text"},
         "seed": 1234,
