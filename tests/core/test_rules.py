@@ -45,3 +45,8 @@ def test_given_text_takes_none_of_the_steps(rest, block_length, steps):
         state.commit(masks[:count], [5] * count)
     gaps = [offset for offset, token in enumerate(template) if token == MASKED]
     assert state.passes == max(len({offset // block_length for offset in gaps}), min(steps, len(gaps)))
+
+
+def test_a_block_that_is_mostly_prompt_leaves_its_steps_to_the_next():
+    decoding = Decoding(10, 10, block_length=8, steps=10, causal=True, lead=6)
+    assert commit_rule(decoding, 0, 0, 2) == commit_rule(decoding, 1, 0, 8) == Commit(1, 1)

@@ -27,8 +27,9 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
             return Commit(factor=decoding.factor)
         return Commit(threshold=decoding.threshold)
 
-    if decoding.template:
-        steps = _steps_for_gaps(decoding.template, decoding.block_length, decoding.steps)[block]
+    if decoding.template or decoding.lead:
+        canvas = decoding.template or (MASKED,) * decoding.gen_length
+        steps = _steps_for_gaps(canvas, decoding.lead, decoding.block_length, decoding.steps)[block]
     else:
         steps = max(1, _share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
     if block_pass >= steps - 1:
@@ -44,9 +45,9 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
 
 
 @functools.lru_cache(256)
-def _steps_for_gaps(template: tuple[int, ...], block_length: int, steps: int) -> dict[int, int]:
+def _steps_for_gaps(canvas: tuple[int, ...], lead: int, block_length: int, steps: int) -> dict[int, int]:
     """By block: as equal as can be, but given text takes none, and no block more than it has masks."""
-    masks = Counter(offset // block_length for offset, token in enumerate(template) if token == MASKED)
+    masks = Counter(offset // block_length for offset, token in enumerate(canvas, lead) if token == MASKED)
     shares: dict[int, int] = {}
     for block in sorted(masks, key=lambda block: (masks[block], -block)):
         shares[block] = max(1, min(masks[block], steps // (len(masks) - len(shares))))
