@@ -1,5 +1,8 @@
 import os
 
+# The tests' models are tiny, and threads that spin for each other crawl when tests run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

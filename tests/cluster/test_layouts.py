@@ -6,7 +6,7 @@ from engines import oracle_cases
 from oracle_requests import FOLDERS, sample_cases
 from servers import Server, wait_until
 
-SMALL_POOL = ("--dtype", "float32", "--page-size", 16, "--kv-cache-tokens", 700)
+SMALL_POOL = ("--dtype", "float32", "--page-size", 16, "--kv-cache-tokens", 700, "--max-model-len", 700)
 ON_GPU = ("--device", "cuda")
 
 
