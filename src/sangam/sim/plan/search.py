@@ -75,8 +75,8 @@ class Search:
         new = [recipe for recipe in recipes if (recipe, gpus, rate) not in self._confirmed]
         for result in self._pool.map(run, [Trial(self._setup, load, each, gpus, rate) for each in new]):
             self._confirmed[result.recipe, gpus, rate] = result
-            layout = result.recipe.settings(gpus)["layout"]
-            self._log(f"{layout}, {len(load):,} requests: {result.latency_s}")
+            name = " ".join(map(str, result.recipe.settings(gpus).values()))
+            self._log(f"{name}, {len(load):,} requests: {result.latency_s}")
         return [self._confirmed[recipe, gpus, rate] for recipe in recipes]
 
     def _saturated_rate(self) -> float:

@@ -57,7 +57,7 @@ def backlog_grows(report: Report) -> bool:
     if len(backlog) < 4:
         return False
     _, second, _, last = (int(quarter.min()) for quarter in np.array_split(backlog, 4))
-    return last - second > max(_OVERLOAD * len(backlog) / 2, _NOISE * math.sqrt(second))
+    return last - second > max(_OVERLOAD * len(backlog) / 2, _NOISE * math.sqrt(second + last))
 
 
 def at_highest_rate(trial: Trial, step: float = 1.06, tolerance: float = 1.03) -> Result:
