@@ -75,6 +75,12 @@ def test_a_lax_target_does_not_excuse_a_growing_backlog():
     assert backlog_grows(overloaded)
 
 
+def test_a_few_requests_do_not_pass_for_any_rate():
+    plan = plan_of(gpus=1, latency_target=100, requests=3)
+    assert plan.ranking[0].rate < 25
+    assert "too few to show a steady state" in plan.to_text()
+
+
 @pytest.mark.parametrize("gpus", [1, 2, 3, 8, 64])
 @pytest.mark.parametrize("share", [Fraction(1, 16), Fraction(5, 8), Fraction(15, 16)])
 def test_a_recipe_fills_any_number_of_gpus_and_leaves_both_sides_a_worker(gpus, share):

@@ -12,7 +12,7 @@ from sangam.bench.settings import LoadSettings
 from sangam.bench.words import labelled, printable, tabulated
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings, flag_of
-from sangam.sim.plan.sample import SERVERS_MAX_MODEL_LEN, SLICE, Sample
+from sangam.sim.plan.sample import FEWEST_REQUESTS_A_GPU, SERVERS_MAX_MODEL_LEN, SLICE, Sample
 from sangam.sim.plan.search import MOST_GPUS, Search
 from sangam.sim.plan.trials import Result
 from sangam.sim.pool import Pool
@@ -132,6 +132,8 @@ def make_plan(setup: Setup, load: LoadSettings, pool: Pool, log: Callable[[str],
     requests, notes = len(sample.long(best.gpus)), list(sample.notes)
     if load.trace is not None and requests < sample.rows:
         notes.append(f"Only the first {requests:,} of {sample.rows:,} rows were run; see --requests.")
+    if requests < FEWEST_REQUESTS_A_GPU * best.gpus:
+        notes.append(f"{requests:,} requests are too few to show a steady state: raise --requests.")
     if not best.meets:
         notes.append("No setting tried is good enough. Leave out --gpus to find how many are needed.")
     if best.gpus > SLICE and best.recipe.family != "colocated":

@@ -13,6 +13,7 @@ from sangam.sim.setup import DEFAULT_MAX_MODEL_LEN
 
 SLICE = 8  # the most GPUs of a short run
 SERVERS_MAX_MODEL_LEN = 4096
+FEWEST_REQUESTS_A_GPU = 48  # or a run would be mostly its start, when the server is still filling
 
 _BLOCKS_A_GPU = 2500  # of a long run, up to SLICE GPUs
 _FEWEST_BLOCKS_A_GPU = 640  # which is about 40 s of a busy H100
@@ -62,7 +63,8 @@ class Sample:
 
     def _requests(self, gpus: int) -> int:
         blocks = max(_BLOCKS_A_GPU * min(max(gpus, _FEWEST_GPUS), SLICE), _FEWEST_BLOCKS_A_GPU * gpus)
-        return self.settings.requests or max(math.ceil(blocks / self._blocks_a_request), _FEWEST_REQUESTS)
+        fewest = max(_FEWEST_REQUESTS, FEWEST_REQUESTS_A_GPU * gpus)
+        return self.settings.requests or max(math.ceil(blocks / self._blocks_a_request), fewest)
 
     def _load(self, requests: int) -> Load:
         return Load(replace(self.settings, requests=requests), self._trace)

@@ -43,7 +43,8 @@ def run(trial: Trial) -> Result:
     report = simulate(trial.setup.but(**trial.recipe.settings(trial.gpus)), trial.load, trial.rate)
     latencies = sorted(each.latency_s for each in report.outcomes if isinstance(each.result, Usage))
     tail_s = float(np.mean(latencies[-math.ceil(_TAIL * len(latencies)) :]))
-    keeps_up = not report.failed and not backlog_grows(report)
+    one_burst = report.requests_per_s < trial.rate / 2  # most of the run came after the last arrival
+    keeps_up = not (report.failed or one_burst or backlog_grows(report))
     figures = report.latency_s, tail_s, report.requests_per_s
     meets = keeps_up and report.target_met is not False
     return Result(trial.recipe, trial.gpus, trial.rate, *figures, keeps_up, meets)
