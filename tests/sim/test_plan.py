@@ -77,7 +77,7 @@ def test_a_lax_target_does_not_excuse_a_growing_backlog():
 
 def test_a_few_requests_do_not_pass_for_any_rate():
     plan = plan_of(gpus=1, latency_target=100, requests=3)
-    assert plan.ranking[0].rate < 25
+    assert plan.ranking[0].rate <= 2 * plan.ranking[0].requests_per_s
     assert "too few to show a steady state" in plan.to_text()
 
 
