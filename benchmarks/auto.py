@@ -1,6 +1,6 @@
 """`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 10 minutes of one core.
 
-Every fixed setting runs the start of each load, and the leaders run all of it. The one with the lowest mean
+Every fixed setting has a short run at each load, and the leaders a long one. The one with the lowest mean
 and the one with the lowest p99 then run every seed, as `auto` does.
 """
 
@@ -27,7 +27,7 @@ from sangam.sim.setup import Setup
 from sangam.sim.simulation import Simulation
 
 MODELS, WORKLOADS = ("llada-8b", "dream-7b"), ("sharegpt", "arxiv")
-GPUS, REQUESTS, SCREENED, LEADERS = 8, 1024, 320, 3
+GPUS, REQUESTS, SCREENED, LEADERS = 8, 1024, 320, 2
 LOADS = (0.5, 0.75, 0.9)
 MIX_LOAD, MIX_PHASE_S = 0.75, 20
 AZURE_LOADS = (None, 0.25, 0.5)  # None is the trace's own rate
@@ -72,8 +72,8 @@ class Result(NamedTuple):
 class Point:
     setup: Setup
     name: str
-    requests: Callable[[int], list[Request]]  # from a seed
-    screened: int | None = SCREENED
+    requests: Callable[[int, int], list[Request]]  # from a seed and a count
+    screened: int = SCREENED
 
 
 def simulate(setup: Setup, requests: list[Request], seed: int) -> Result:
@@ -89,10 +89,12 @@ def simulate(setup: Setup, requests: list[Request], seed: int) -> Result:
 
 def best_of(results: dict[Choice, Result], count: int) -> list[Choice]:
     """So many by mean, and so many by p99."""
-    # Settings that never come into play give equal runs, and one stands for them all.
-    distinct = {result: choice for choice, result in reversed(results.items())}
-    by_mean, by_p99 = sorted(distinct), sorted(distinct, key=lambda result: result.p99)
-    return list(dict.fromkeys(distinct[result] for result in by_mean[:count] + by_p99[:count]))
+    by_mean = sorted(set(results.values()))
+    best = by_mean[:count] + sorted(by_mean, key=lambda result: result.p99)[:count]
+    # Settings that never came into play gave equal runs, but the layouts may differ in a longer one.
+    return list(
+        {(result, choice.layout): choice for choice, result in results.items() if result in best}.values()
+    )
 
 
 class Runs:
@@ -103,8 +105,8 @@ class Runs:
         if cache:
             cache.mkdir(parents=True, exist_ok=True)
 
-    def once(self, point: Point, choice: Choice, seed: int = 0, count: int | None = None) -> Result:
-        setup, requests = point.setup.but(**choice._asdict()), point.requests(seed)[:count]
+    def once(self, point: Point, choice: Choice, seed: int = 0, count: int = REQUESTS) -> Result:
+        setup, requests = point.setup.but(**choice._asdict()), point.requests(seed, count)
         if self._cache is None or "auto" in choice:
             return simulate(setup, requests, seed)
         key = (CACHE_VERSION, structs.replace(setup.profile, source=""), choice, seed, requests)
@@ -129,11 +131,11 @@ class Runs:
         return max(self.once(point, choice).requests_per_s for choice in choices)
 
 
-def poisson(workload: str, rate: float, seed: int, count: int = REQUESTS) -> list[Request]:
+def poisson(workload: str, rate: float, seed: int, count: int) -> list[Request]:
     return Load(LoadSettings(workload=workload, requests=count, seed=seed, arrivals="poisson")).requests(rate)
 
 
-def mix(rates: list[float], seed: int) -> list[Request]:
+def mix(rates: list[float], seed: int, count: int) -> list[Request]:
     """The workloads take turns."""
     requests = [
         request
@@ -141,11 +143,11 @@ def mix(rates: list[float], seed: int) -> list[Request]:
         for request in poisson(workload, rate, seed, 2 * REQUESTS)
         if request.arrival_s // MIX_PHASE_S % len(WORKLOADS) == turn
     ]
-    return sorted(requests, key=lambda request: request.arrival_s)[:REQUESTS]
+    return sorted(requests, key=lambda request: request.arrival_s)[:count]
 
 
-def replay(load: Load, rate: float | None, seed: int) -> list[Request]:
-    """The seed only draws each block's passes."""
+def replay(load: Load, rate: float | None, seed: int, count: int) -> list[Request]:
+    """Always the whole trace, which is quick to run. The seed only draws each block's passes."""
     return load.requests(rate)
 
 
@@ -165,7 +167,7 @@ def points(setup: Setup, runs: Runs, azure: Path) -> tuple[list[Point], list[Poi
         most = runs.capacity(Point(setup, "", partial(replay, trace, math.inf)))
         for load in AZURE_LOADS:
             name = f"azure {load:.0%} ({load * most:.1f}/s)" if load else "azure as recorded"
-            shifting.append(Point(setup, name, partial(replay, trace, load and load * most), screened=None))
+            shifting.append(Point(setup, name, partial(replay, trace, load and load * most), REQUESTS))
     return steady, shifting, at_once
 
 
