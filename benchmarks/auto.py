@@ -1,7 +1,7 @@
-"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 10 minutes of one core.
+"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 15 minutes of one core.
 
-Every fixed setting has a short run at each load, and the leaders a long one. The one with the lowest mean
-and the one with the lowest p99 then run every seed, as `auto` does.
+Every fixed setting has a short run at each load, and the leaders a long one. The two with the lowest
+mean and the two with the lowest p99 then run every seed, as `auto` does.
 """
 
 import argparse
@@ -123,7 +123,7 @@ class Runs:
 
     def leaders(self, point: Point) -> dict[Choice, Result]:
         whole = {choice: self.once(point, choice) for choice in best_of(self.screen(point, FIXED), LEADERS)}
-        return {choice: self.over_seeds(point, choice) for choice in best_of(whole, 1)}
+        return {choice: self.over_seeds(point, choice) for choice in best_of(whole, LEADERS)}
 
     def capacity(self, point: Point) -> float:
         """Requests a second when all arrive at once, with the layout that is then fastest."""

@@ -28,8 +28,8 @@ _OVERLOAD, _RELIEF = 16, 12  # likewise
 
 _MARGIN = 1.15  # by which another split must be better
 _BUDGET_MARGIN = 1.25
-# Decode batches grow with the queue for prefills, up to this many times the free rows.
-_BATCH_EXPONENT, _LARGEST_BATCH = 0.75, 2.3
+# A decode batch, in units of the free rows, grows from its size at one prefill for each prefill worker.
+_USUAL_BATCH, _BATCH_EXPONENT, _LARGEST_BATCH = 0.9, 0.75, 2.0
 _FULLEST = 0.8  # of a decoding worker's room
 # While more than this share of requests waits for KV, splitting costs more than it gains.
 _MOST_IN_TRANSFER = 0.15
@@ -160,7 +160,9 @@ class Controller:
         """Above 1, the other workers' batches are larger than the queue for prefills warrants."""
         times = self._times
         pressure = self._prefilling * weight_of_prefill(times.prefill_rows, times) / prefill_workers
-        batch = times.free_decode_rows * min(math.pow(pressure, _BATCH_EXPONENT), _LARGEST_BATCH)
+        batch = times.free_decode_rows * min(
+            _USUAL_BATCH * math.pow(pressure, _BATCH_EXPONENT), _LARGEST_BATCH
+        )
         if not batch:
             return math.inf
         return max(self._decode_rows / batch, self._filled / _FULLEST) / (total - prefill_workers)

@@ -14,7 +14,7 @@ from sangam.core.step_times import StepTimes
 FULL_STEP = 4  # a step this large wastes little
 _HEAVY_PREFILL = 6
 _STALLED_FOR_EACH_QUEUED = 0.45  # the decode rows that an overflow may hold up
-_MOST_STALLED = 1
+_MOST_STALLED = 0.75
 
 _MOST_SENT_AHEAD = 2
 
