@@ -13,8 +13,9 @@ from sangam.core.step_times import StepTimes
 # In units of `StepTimes.free_rows`:
 FULL_STEP = 4  # a step this large wastes little
 _HEAVY_PREFILL = 6
-_STALLED_FOR_EACH_QUEUED = 0.45  # the decode rows that an overflow may hold up
-_MOST_STALLED = 0.75
+# The decode rows that an overflow may hold up, in units of `StepTimes.free_decode_rows`:
+_STALLED_FOR_EACH_QUEUED = 0.75
+_MOST_STALLED = 1.3
 
 _MOST_SENT_AHEAD = 2
 
@@ -37,7 +38,7 @@ class LatePlacement(Placement):
         if not self.disaggregated:
             return self._least_disturbed(turn, math.inf)
         queue = turn.queued / len(self._prefill)
-        may_stall = self._times.free_rows * min(_STALLED_FOR_EACH_QUEUED * queue, _MOST_STALLED)
+        may_stall = self._times.free_decode_rows * min(_STALLED_FOR_EACH_QUEUED * queue, _MOST_STALLED)
         return self._least_disturbed(turn, may_stall) or self._to_send_ahead(turn, int(queue))
 
     def _least_disturbed(self, turn: Turn, may_stall: float) -> Worker | None:
