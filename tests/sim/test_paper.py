@@ -11,7 +11,7 @@ from sangam.bench.settings import LoadSettings
 from sangam.cli.paper import paper
 from sangam.core.settings import Settings
 from sangam.sim.paper.claims import judge
-from sangam.sim.paper.runs import LLADA_CHAT, Experiment, Point, Summary, run_points
+from sangam.sim.paper.runs import DREAM_ARXIV, LLADA_CHAT, Experiment, Point, Summary, run_points
 from sangam.sim.pool import Pool
 from sangam.sim.setup import Setup
 from sangam.sim.simulation import simulate
@@ -34,6 +34,12 @@ def test_an_order_holds_only_with_clear_leads(colocated, hybrid, split, holds):
     means = {"8C": colocated, "5P3C": hybrid, "5P3D": split}
     runs = {Point(LLADA_CHAT, layout, 7.5): constant(mean) for layout, mean in means.items()}
     assert verdict("8C < 5P3C < 5P3D", runs) is holds
+
+
+@pytest.mark.parametrize(("mean", "word"), [(4.2, "yes"), (4.8, "**in direction only**"), (5.2, "**no**")])
+def test_a_faint_lead_is_not_called_a_match(mean, word):
+    runs = defaultdict(lambda: constant(5.0), {Point(DREAM_ARXIV, "5P3C", 7): constant(mean)})
+    assert [claim.verdict for claim in judge(runs) if "5P3C is ahead of 8C" in claim.says] == [word]
 
 
 def test_where_all_runs_are_alike_only_claims_of_a_tie_hold():

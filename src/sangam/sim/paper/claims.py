@@ -23,6 +23,12 @@ class Claim(NamedTuple):
     ours: str
     holds: bool
     fitted: bool = False  # a constant of the paper profile was set from these figures
+    faint: bool = False  # the lead is under half of the paper's
+
+    @property
+    def verdict(self) -> str:
+        word = "**no**" if not self.holds else "**in direction only**" if self.faint else "yes"
+        return word + (" (fitted)" if self.fitted else "")
 
 
 def judge(runs: Runs) -> list[Claim]:
@@ -33,8 +39,7 @@ def judge(runs: Runs) -> list[Claim]:
 def table(claims: Iterable[Claim]) -> str:
     lines = ["| Figure | Claim | Paper | Simulated | Reproduces |", "|---|---|---|---|---|"]
     for claim in claims:
-        verdict = ("yes" if claim.holds else "**no**") + (" (fitted)" if claim.fitted else "")
-        lines.append(f"| {claim.figure} | {claim.says} | {claim.paper} | {claim.ours} | {verdict} |")
+        lines.append(f"| {claim.figure} | {claim.says} | {claim.paper} | {claim.ours} | {claim.verdict} |")
     return "\n".join(lines)
 
 
@@ -46,12 +51,16 @@ def _about(ours: float, theirs: float) -> bool:
     return theirs / _ABOUT <= ours <= theirs * _ABOUT
 
 
+def _faint(lower: float, higher: float, their_ratio: float) -> bool:
+    return higher - lower < (1 - their_ratio) / 2 * higher
+
+
 def _seconds(*values: float) -> str:
     return ", ".join(f"{value:.1f}" for value in values) + " s"
 
 
 def _changes(*pairs: tuple[float, float]) -> str:
-    return ", ".join(f"{new / old - 1:+.0%}" for new, old in pairs)
+    return ", ".join(f"{new / old - 1:+z.0%}" for new, old in pairs)
 
 
 def _splits(runs: Runs) -> Iterator[Claim]:
@@ -65,7 +74,7 @@ def _splits(runs: Runs) -> Iterator[Claim]:
     )
     says = "4P4D queues for prefill and 6P2D for decode (median waits)"
     holds = _below(few_decode, few_prefill, by=_FAR) and _below(many_prefill, many_decode, by=_FAR)
-    yield Claim(5, says, "24, 8 s", _seconds(few_prefill, many_decode), holds)
+    yield Claim(5, says, "24, 8 s", _seconds(few_prefill, many_decode), holds, fitted=True)
 
 
 def _batching(runs: Runs) -> Iterator[Claim]:
@@ -77,7 +86,8 @@ def _batching(runs: Runs) -> Iterator[Claim]:
         says = (
             f"{pair}: batching at 1/s carries 2.5 to 3 times the load of one at a time, at equal mean latency"
         )
-        yield Claim(8, says, theirs, f"{gain:.1f} times", 2.5 <= round(float(gain), 1) <= 3)
+        bound = "over " if -1 / mean < inverses[0] else "under " if -1 / mean > inverses[-1] else ""
+        yield Claim(8, says, theirs, f"{bound}{gain:.1f} times", 2.5 <= round(float(gain), 1) <= 3)
     mean = runs[one_at_a_time(LLADA_CHAT)[-1]].mean
     says = f"{LLADA_CHAT}, one at a time at 0.5/s (mean)"
     yield Claim(8, says, "20.7 s", _seconds(mean), _about(mean, 20.7), fitted=True)
@@ -97,10 +107,11 @@ def _layouts(runs: Runs) -> Iterator[Claim]:
     yield Claim(9, "The size of those three means", "7.1, 9.0, 11.8 s", _seconds(*means), holds)
 
     colocated, split, hybrid = _three(runs, DREAM_ARXIV, 7)
-    for name, run, theirs in (("5P3C", hybrid, "-17%, -16%"), ("5P3D", split, "-12%, -12%")):
+    for name, run, ratios in (("5P3C", hybrid, (0.83, 0.84)), ("5P3D", split, (0.88, 0.88))):
         pairs = (run.mean, colocated.mean), (run.p99, colocated.p99)
         says = f"{DREAM_ARXIV} at 7/s: {name} is ahead of 8C (mean, p99)"
-        yield Claim(9, says, theirs, _changes(*pairs), all(_below(*pair) for pair in pairs))
+        theirs, holds = _changes(*((ratio, 1) for ratio in ratios)), all(_below(*pair) for pair in pairs)
+        yield Claim(9, says, theirs, _changes(*pairs), holds, faint=_faint(*pairs[0], ratios[0]))
     colocated, split, _ = _three(runs, DREAM_ARXIV, 9.5)
     means_there = colocated.mean, split.mean
     says = f"{DREAM_ARXIV} at 9.5/s: 8C is ahead of 5P3D (means)"
@@ -133,8 +144,8 @@ def _tally(pairs: Iterable[Pair], verdicts: list[bool]) -> str:
 def _parts(runs: Runs) -> Iterator[Claim]:
     colocated, split, hybrid = (run.at(99, "prefill_queue_s") for run in _three(runs, LLADA_CHAT, 6.5))
     says = f"{LLADA_CHAT} at 6.5/s: 5P3D queues longer for prefill than 8C and 5P3C (p99)"
-    ours = _seconds(split, colocated, hybrid)
-    yield Claim(10, says, "11.6, 6.4, 6.4 s", ours, _below(max(colocated, hybrid), split))
+    ours, pair = _seconds(split, colocated, hybrid), (max(colocated, hybrid), split)
+    yield Claim(10, says, "11.6, 6.4, 6.4 s", ours, _below(*pair), faint=_faint(*pair, 6.4 / 11.6))
     dream = _three(runs, DREAM_ARXIV, 8.5)
     colocated, split, hybrid = (run.at(99, "prefill_queue_s") for run in dream)
     says = f"{DREAM_ARXIV} at 8.5/s: 5P3C < 5P3D < 8C in prefill queueing (p99)"
@@ -186,4 +197,4 @@ def _hybrids(runs: Runs) -> Iterator[Claim]:
         yield Claim(12, says, theirs, _changes(*pairs), all(_below(*pair) for pair in pairs))
     low, high = low_and_high("3P5C", 7.5, "mean")
     says = "3P5C at 7.5/s: τ = 1024 has a higher mean than 4096"
-    yield Claim(12, says, "+9%", _changes((low, high)), _below(high, low))
+    yield Claim(12, says, "+9%", _changes((low, high)), _below(high, low), faint=_faint(high, low, 1 / 1.09))

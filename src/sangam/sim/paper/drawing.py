@@ -39,8 +39,10 @@ def _curve(axes: Axes, panel: Panel, runs: Mapping[Point, Summary]) -> None:
     low, high = axes.dataLim.intervaly
     if high > 20 * low:  # one overloaded run would flatten the rest
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.tick_params(axis="y", which="minor", labelleft=False)
     else:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.08 * high)
     axes.set(xlabel="requests/s", ylabel=f"{panel.shows} latency, s")
 
 
