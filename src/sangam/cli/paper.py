@@ -29,7 +29,9 @@ from sangam.core.errors import ConfigError
 def paper(output: Path, profile: str, requests: int, seed: int, jobs: int | None) -> None:
     """Simulate the paper's Figures 5 and 8 to 12, and test its claims."""
     if find_spec("matplotlib") is None:
-        raise ConfigError("the figures need matplotlib: pip install 'sangam-serve[plot]'")
+        raise ConfigError(
+            "the figures need matplotlib, which is in Sangam's plot extra: pip install matplotlib"
+        )
 
     from sangam.sim.paper.claims import judge, table
     from sangam.sim.paper.drawing import draw

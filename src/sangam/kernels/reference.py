@@ -175,9 +175,9 @@ class Kernels:
             log_probabilities = logits[rows].float().log_softmax(-1)
             scores = _eligible(logits[rows], mask_id, token_limit)
             if rule.temperature > 0:
-                scores.masked_fill_(scores < _floors(scores, count, rule)[:, None], -math.inf)
+                dropped = scores < _floors(scores, count, rule)[:, None]
                 draws = noise.gumbel(count.key_low, count.key_high, candidates.position[rows], token_limit)
-                scores += rule.temperature * draws
+                scores = (scores + rule.temperature * draws).masked_fill_(dropped, -math.inf)
             chosen = scores.argmax(-1)
             if count.by_entropy:
                 measure = -torch.special.entr(log_probabilities.exp()).sum(-1)
