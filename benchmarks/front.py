@@ -24,6 +24,7 @@ import psutil
 from benchmarks import scripted_load
 from sangam.cli import main as sangam
 from sangam.cluster.launch import WorkerOptions
+from tests.servers import TINY_LLADA
 
 TARGET_RATE, TARGET_STREAMS = 500, 1000
 CAPACITY = replace(scripted_load.CAPACITY, pages=16384, seats=2048, token_budget=2**17)
@@ -174,7 +175,7 @@ async def measure(server: subprocess.Popen, port: int, seconds: float) -> bool:
 def serve(plain: bool, flags: list[str]) -> None:
     if plain:
         sys.modules["httptools"] = None
-    sys.argv = ["sangam", "serve", "--max-model-len", "4096", "--worker-timeout", "600", *flags]
+    sys.argv = ["sangam", "serve", *TINY_LLADA, "--max-model-len", "4096", "--worker-timeout", "600", *flags]
     with mock.patch("sangam.cluster.cluster.LocalLauncher", lambda *_: Announcer()):
         sangam()
 

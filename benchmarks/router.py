@@ -21,6 +21,7 @@ from sangam.core.placement import Placement
 from sangam.core.router import Router
 from sangam.core.settings import Settings
 from sangam.core.state import RequestState
+from tests.oracle_requests import FOLDERS
 
 TARGET_DECISIONS = 20_000
 DECISIONS, REPEATS = 10_000, 3
@@ -101,7 +102,7 @@ async def front_costs(layout: str) -> tuple[float, float, float]:
         return (time.process_time() - began) / counts["turns"], counts["passes"] / counts["turns"]
 
     with mock.patch("sangam.cluster.cluster.LocalLauncher", lambda *_: ScriptedLauncher(layout, pipe)):
-        async with AsyncLLM("demo", max_model_len=4096, worker_timeout=600) as llm:
+        async with AsyncLLM(FOLDERS["tiny-llada"], max_model_len=4096, worker_timeout=600) as llm:
             config = uvicorn.Config(create_app(llm, "demo", None), lifespan="off", ws="none", log_config=None)
             http = uvicorn.Server(config)
             serving = asyncio.create_task(http.serve([listener]))
@@ -116,7 +117,7 @@ async def front_costs(layout: str) -> tuple[float, float, float]:
 
 
 def main() -> None:
-    logging.disable(logging.WARNING)  # about the demo model, of which only the tokenizer is used
+    logging.disable(logging.WARNING)  # about the tiny model, of which only the tokenizer is used
     print(f"Decisions a second with 64 workers (target: {TARGET_DECISIONS:,}, whatever the queue's length)")
     for layout in ("64C", "40P24C"):
         for requests in (128, 5_000, 20_000):

@@ -63,7 +63,7 @@ class PlainModel:
                 normed, "up", layer
             )
             x = x + self.linear(gated, "down", layer)
-        return self.norm(x, "final_norm") @ self.weight("head").T
+        return self.norm(x, "final_norm") @ self.weight("embedding" if spec.tied_embeddings else "head").T
 
     def generate(self, prompt, canvas, block, cache, suffix_window=None, reuse_prompt=False, threshold=0.9):
         """The canvas, the pass that fixed each position, and the number of passes."""

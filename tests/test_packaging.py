@@ -42,7 +42,7 @@ def test_the_installed_copy_loads_its_own_workload(site, run_installed):
 
 
 def test_the_installed_command_generates_with_its_own_demo(site, run_installed):
-    command = [site / "bin" / "sangam", "generate", "Repeat: the red fox"]
+    command = [site / "bin" / "sangam", "generate", "Tell a story about Leo the fox."]
     assert "red fox" in run_installed(*command)
 
     # It fails without the installed weights, so it was not the checkout's that answered.

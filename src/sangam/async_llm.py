@@ -111,8 +111,9 @@ class AsyncLLM:
         assert self._loaded is not None
         if self.settings.model == "demo":
             logger.warning(
-                "demo is a toy model that knows only a few prompts, such as 'Tell a story about Mia the "
-                "cat.' For real replies, name a real model, such as GSAI-ML/LLaDA-8B-Instruct."
+                "demo is a toy model. It can only 'Tell a story about Mia the cat', 'Describe Leo the fox "
+                "in JSON' and fill gaps in such text. For real replies, name a real model, such as "
+                "GSAI-ML/LLaDA-8B-Instruct."
             )
         self._usable_limits(self._loaded)  # before the wait for the weights
         await self._loaded.cluster.start()

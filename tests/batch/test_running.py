@@ -30,7 +30,7 @@ def text_of(result):
 
 
 def command(*arguments):
-    return [*SANGAM, "batch", *map(str, arguments), "--device", "cpu"]
+    return [*SANGAM, "batch", *map(str, arguments), "--model", str(FOLDERS["tiny-llada"]), "--device", "cpu"]
 
 
 def run(*arguments, **options):

@@ -6,15 +6,18 @@ const MODES = {
     placeholder: "Message (Shift+Enter for a new line)",
     examples: [
       "Tell a story about Mia the cat.",
-      "List 4 animals.",
-      "Draw 3 of the owl.",
-      "Translate cat into Chinese.",
-      "Count from 20 to 40.",
+      "Describe Leo the fox in JSON.",
+      "Write a story about a dragon named Priya.",
+      "What can you do?",
     ],
   },
   infill: {
     hint: "Write [[4]] for a gap of four tokens. The model reads both sides of every gap.",
     placeholder: "Text with gaps, such as: Dear [[4]], thanks for [[16]].",
-    examples: ["Once there was a [[2]] named Mia. Mia saw a [[2]] in the [[1]]."],
+    examples: [
+      "The [[1]] lives in the [[1]], eats [[1]] and says quack.",
+      "Once upon a time there was a little [[2]] named Ben. Every morning Ben left the [[1]] to look for honey.",
+      "One day a [[9]] in the rain.",
+    ],
   },
 };
