@@ -48,7 +48,6 @@ IDEAS = {
     "auto": variant(LatePlacement),
     "a queue in the order of turns": variant(InTurn),
     "roles, with the paper's Router": variant(lambda _: Placement(Settings.overflow_threshold)),
-    "no roles": variant(LatePlacement, splits=False),
     "no roles, predicted finish time": variant(PredictedFinish, splits=False),
 }
 

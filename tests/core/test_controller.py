@@ -100,15 +100,15 @@ def test_requests_that_stay_on_their_workers_are_not_held_back_or_split(options)
 
 def test_prefills_wait_for_a_free_worker_and_the_oldest_request_goes_first():
     rig = AutoRig("aa")
-    first, second, newest = rig.submit_many(3)
-    assert rig.commands(Prefill, newest) == []
-    later = rig.submit_many(2)
-    rig.commit(first, 0)
-    assert rig.workers_sent(Prefill, newest) == [0]
-    rig.commit(first, 1, left=True)
-    rig.commit(second, 0)
-    assert rig.workers_sent(Prefill, first) == [0, 1]
-    assert rig.commands(Prefill, later[0]) == []
+    rig.router.assign(0, "prefill", 4096)
+    oldest = rig.submit(3000)
+    rig.hand_off(oldest)
+    newer = rig.submit_many(9)
+    assert rig.router.queued == 5
+    rig.commit(oldest, 1, left=True)
+    rig.hand_off(newer[0])
+    assert rig.workers_sent(Prefill, oldest) == [0, 0]
+    assert rig.commands(Prefill, newer[-1]) == []
 
 
 def test_a_hand_off_with_a_receiver_outlives_a_change_of_both_roles():

@@ -1,4 +1,4 @@
-"""Placement under `--layout auto`: prefills wait at the Router, oldest first, until a worker can start.
+"""Placement under `--layout auto`. While roles are split, a prefill waits until a worker can start it.
 
 A prefill that is assigned early may wait behind a long one while another worker falls idle, and a newer
 request may pass it there. Held back, it goes to whichever worker it will disturb least.
@@ -33,10 +33,8 @@ class LatePlacement(Placement):
         self._times = times
 
     def for_prefill(self, turn: Turn) -> Worker | None:
-        if turn.stays or len(self.serving) == 1:
+        if turn.stays or not self.disaggregated:
             return self.for_whole_turn(turn.need, self.decode_side or self.serving)
-        if not self.disaggregated:
-            return self._least_disturbed(turn, math.inf)
         queue = turn.queued / len(self._prefill)
         may_stall = self._times.free_decode_rows * min(_STALLED_FOR_EACH_QUEUED * queue, _MOST_STALLED)
         return self._least_disturbed(turn, may_stall) or self._to_send_ahead(turn, int(queue))
