@@ -49,8 +49,8 @@ def forward(weights, ids, start, cache):
             cache[index][1][:, :, start : start + len(ids)] = value
         mixed = functional.scaled_dot_product_attention(rotate(query), *cache[index], enable_gqa=True)
         x = x + functional.linear(mixed[0].transpose(0, 1).flatten(1), layer.output.values)
-        gate_up = functional.linear(norm(x, layer.mlp_norm, spec.norm_eps), layer.gate_up.values)
-        x = x + functional.linear(functional.silu(gate_up[:, 0::2]) * gate_up[:, 1::2], layer.down.values)
+        gate_up = functional.linear(norm(x, layer.mlp_norm, spec.norm_eps), layer.mlp.gate_up.values)
+        x = x + functional.linear(functional.silu(gate_up[:, 0::2]) * gate_up[:, 1::2], layer.mlp.down.values)
     return functional.linear(norm(x, weights.final_norm, spec.norm_eps), weights.head)
 
 

@@ -75,6 +75,11 @@ def test_a_grammar_that_allows_the_models_own_text_takes_confident_runs(model):
     assert state.commit_passes[: state.settled] == sorted(state.commit_passes[: state.settled])
 
 
+def test_a_pass_that_overrules_the_model_takes_nothing_more_from_it(model):
+    [state] = model.engine.run([model.request("start: /[0-9][^\\x00]{9,400}/", 32, threshold=0.0)])
+    assert state.commit_passes[:2] == [0, 1]
+
+
 def test_a_canvas_that_runs_out_gives_a_valid_beginning(model):
     [state] = model.engine.run([model.request("start: /[a-c]{500}/", 32)])
     assert state.finish_reason == "length"

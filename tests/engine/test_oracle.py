@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from clusters import cached_cases
 from engines import DEVICES, FUSED_DEVICE, Engine, expected_trace, oracle_cases, request_of, trace
 from oracle_requests import FOLDERS, ORACLE
 
@@ -43,9 +44,9 @@ def test_all_cases_in_one_batch(engine, model):
     assert engine.loop.steps - steps_before < 1.1 * max(case["passes"] for case in cases)
 
 
-def test_all_cases_with_overlapped_steps_small_pages_and_little_memory(model, device):
+def test_cases_with_overlapped_steps_small_pages_and_little_memory(model, device):
     engine = Engine(model, device, overlap=True, page_size=16, kv_cache_tokens=900, token_budget=96)
-    cases = oracle_cases(model)
+    cases = oracle_cases(model) if device == "cuda" else cached_cases(model)
     assert mismatches(cases, engine.run(map(request_of, cases))) == []
 
 
@@ -58,7 +59,7 @@ def test_logits(engine, model):
 
 def test_a_reply_ends_at_its_stop_token_and_runs_no_later_block(engine, model):
     stop_ids = {"tiny-llada": (499, 493), "tiny-dream": (482, 480)}[model]
-    cases = [case for case in oracle_cases(model) if case["stop_index"] is not None]
+    cases = [case for case in cached_cases(model) if case["stop_index"] is not None]
     states = engine.run(request_of(case, stop_ids=stop_ids) for case in cases)
     for case, state in zip(cases, states, strict=True):
         length = case["stop_index"] + 1

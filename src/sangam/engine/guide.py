@@ -43,17 +43,24 @@ class Guide:
         elif place == 0:
             logits[0].masked_fill_(to_device(~self._allowed, torch.bool, logits.device), -math.inf)
 
-    def accept(self, planned: Pass, choices: list[int], confidences: list[float]) -> list[int]:
-        """A token for each candidate, MASKED beyond the run."""
+    def accept(
+        self, planned: Pass, choices: list[int], confidences: list[float], favourites: list[int]
+    ) -> list[int]:
+        """A token for each candidate, MASKED beyond the run. `favourites` are the model's, unrestricted."""
         matcher, stop_ids = self._matcher, self.tenant.state.decoding.stop_ids
         self.tenant.uploaded = False  # the device committed by its own rule
         certain, run = max(1, len(self._forced)), 0
+        forced = self._forced
+        overruled = favourites[:certain] != forced if forced else not self._allowed[favourites[0]]
         before = (self.tenant.state.canvas[offset] for offset in planned.candidates)
         tokens = [new if old == MASKED else pinned(old) for old, new in zip(before, choices, strict=True)]
         for token, choice, confidence in zip(tokens, choices, confidences, strict=True):
-            # In a replay, a run must end where it did before: at a choice that is not the pinned token.
-            count = run - certain + 2
-            if run >= certain and not (token == choice and _is_confident(planned.commit, count, confidence)):
+            # Once overruled, the model's choices go on from a text that is not there. And in a replay, a run
+            # must end where it did before: at a choice that is not the pinned token.
+            trusted = not overruled and token == choice
+            if run >= certain and not (
+                trusted and _is_confident(planned.commit, run - certain + 2, confidence)
+            ):
                 break
             if token in stop_ids:
                 run += matcher.is_accepting() and not matcher.is_error()

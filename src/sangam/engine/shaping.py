@@ -90,7 +90,7 @@ class ShapedPass:
         self._first, self._end = first, first + len(planned.candidates)
         # On their way to the host:
         self._scores: list[_Scores] = []
-        self._proposals: list[tuple[Tensor, Tensor]] = []
+        self._proposals: list[tuple[Tensor, ...]] = []
 
     def revise(
         self, logits: Tensor, start: int, candidates: Candidates, choice: Tensor, confidence: Tensor
@@ -109,13 +109,14 @@ class ShapedPass:
             if self._decoding.logprobs is not None:
                 self._scores.append(self._score(raw, choice[low:high], self._decoding.logprobs))
             if self._guide is not None:
-                self._proposals.append((_to_host(choice[low:high]), _to_host(confidence[low:high])))
+                proposal = choice[low:high], confidence[low:high], raw.argmax(-1)
+                self._proposals.append(tuple(map(_to_host, proposal)))
 
     def finish(self, tokens: list[int]) -> None:
         """Once the step has run. A grammar overrules what the device committed, in `tokens`."""
         if self._guide is not None:
-            choices, confidences = (torch.cat(part).tolist() for part in zip(*self._proposals, strict=True))
-            tokens[self._first : self._end] = self._guide.accept(self._planned, choices, confidences)
+            proposals = (torch.cat(part).tolist() for part in zip(*self._proposals, strict=True))
+            tokens[self._first : self._end] = self._guide.accept(self._planned, *proposals)
         if self._scores:
             columns = (torch.cat(part).tolist() for part in zip(*self._scores, strict=True))
             self._planned.scores = {
