@@ -32,6 +32,7 @@ class Line(Generic[T]):
         self._has_room_for = has_room_for
         self._places: dict[T, _Place[T]] = {}
         self._tickets = 0
+        self._with_priority = 0  # while there are none, nothing can be overtaken
         # In each pair, the second heap holds those that need room. Entries that have left go lazily.
         self._by_priority: tuple[_Heap[T], _Heap[T]] = ([], [])
         self._by_order: tuple[_Heap[T], _Heap[T]] = ([], [])
@@ -42,30 +43,35 @@ class Line(Generic[T]):
     def add(self, item: T, order: Order, priority: int = 0, needs_room: bool = False) -> None:
         place = self._places[item] = _Place(item, priority)
         self._tickets += 1
+        self._with_priority += priority != 0
         heapq.heappush(self._by_priority[needs_room], (priority, order, self._tickets, place))
         heapq.heappush(self._by_order[needs_room], (0, order, self._tickets, place))
 
     def first(self) -> T | None:
-        oldest = self._first(self._by_order)
+        oldest = self._oldest_if_at_risk()
         overdue = oldest is not None and oldest.overtaken >= MAX_OVERTAKES
         place = self._first(self._by_order if overdue else self._by_priority, check_room=True)
         return None if place is None else place.item
 
     def take(self, item: T) -> None:
         """Remove an item whose turn has come."""
-        oldest = self._first(self._by_order)
+        oldest = self._oldest_if_at_risk()
         if oldest is not None and self._places[item].priority < oldest.priority:
             oldest.overtaken += 1
         self.remove(item)
 
     def remove(self, item: T) -> None:
-        if self._places.pop(item, None) is not None:
+        if (place := self._places.pop(item, None)) is not None:
+            self._with_priority -= place.priority != 0
             for heap in (*self._by_priority, *self._by_order):
                 if len(heap) > 2 * len(self._places):
                     heap[:] = sorted(filter(self._is_waiting, heap))
 
+    def _oldest_if_at_risk(self) -> _Place[T] | None:
+        return self._first(self._by_order) if self._with_priority else None
+
     def _first(self, heaps: tuple[_Heap[T], _Heap[T]], check_room: bool = False) -> _Place[T] | None:
-        free, needy = map(self._top, heaps)
+        free, needy = self._top(heaps[0]), self._top(heaps[1]) if heaps[1] else None
         if needy is None or (check_room and not self._has_room_for(needy[3].item)):
             return free and free[3]
         return (needy if free is None else min(free, needy))[3]

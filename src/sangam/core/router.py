@@ -43,6 +43,7 @@ class Job:
     deaths: int = 0  # of workers that it was assigned to during this block
     faults: int = 0  # those of them on which it was not just waiting for room
     transfer_failed: bool = False
+    rows: int = 0  # of this attempt's prefill
     stays: bool = False  # in this attempt, it is one of its workers' `stayers`
     # While its KV is on the way from `worker` to `receiver`:
     hand_off: bool = False
@@ -96,7 +97,7 @@ class Router:
                 self._passed(job, report)
             case Started():
                 self._pending_decodes[job.id] = job
-                self._dispatch()
+                self._place_decodes()  # nothing was freed, so no prefill can go that could not before
             case Fetched():
                 self._fetched(job, report.succeeded)
         return True
@@ -221,10 +222,13 @@ class Router:
 
     def _dispatch(self) -> None:
         """Serve both queues from their heads; KV goes to pending decodes first."""
-        while self._pending_decodes and self._place_decode(next(iter(self._pending_decodes.values()))):
-            self._pending_decodes.popitem(last=False)
+        self._place_decodes()
         while self._pending and (job := self._pending.first()) and self._place_prefill(job):
             self._pending.take(job)
+
+    def _place_decodes(self) -> None:
+        while self._pending_decodes and self._place_decode(next(iter(self._pending_decodes.values()))):
+            self._pending_decodes.popitem(last=False)
 
     def _place_decode(self, job: Job) -> bool:
         assert job.worker is not None
@@ -239,8 +243,6 @@ class Router:
     def _place_prefill(self, job: Job) -> bool:
         placement = self._placement
         suspect = job.faults >= FAULTS_BEFORE_QUARANTINE
-        rows = rows_on_arrival(job.state)
-        job.stays = job.transfer_failed or is_resident(job.state)
         if suspect:
             worker = placement.for_suspect()
         elif job.transfer_failed and placement.disaggregated:
@@ -248,7 +250,7 @@ class Router:
             worker = placement.for_whole_turn(job.need, pool)
         else:
             worker = placement.for_prefill(
-                Turn(job.need, rows, job.stays, len(self._pending), bool(self._pending_decodes))
+                Turn(job.need, job.rows, job.stays, len(self._pending), bool(self._pending_decodes))
             )
         if worker is None:
             return False
@@ -262,7 +264,7 @@ class Router:
         )
         self.overflows += worker.role == "colocated" and placement.disaggregated
         self._set_waiting(job, waits)
-        self._set_outstanding(job, rows)
+        self._set_outstanding(job, job.rows)
         self._occupy(job, worker)
         if suspect:
             worker.quarantined = job.id
@@ -271,6 +273,8 @@ class Router:
         return True
 
     def _enqueue(self, job: Job, at_head: bool = False) -> None:
+        job.rows = rows_on_arrival(job.state)
+        job.stays = job.transfer_failed or is_resident(job.state)
         ticket = next(self._tickets)
         place = job.id if self._placement.oldest_first else ticket
         self._pending.add(job, (-ticket if at_head else place,), job.state.decoding.priority)

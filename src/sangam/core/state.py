@@ -1,7 +1,8 @@
 """A request's token ids and how far it has got. The router's copy is the truth; KV is only a cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 
 from sangam.core.decoding import Decoding, FinishReason
 
@@ -38,7 +39,10 @@ class RequestState:
         return cls(prompt, decoding, first_canvas(decoding), [-1] * decoding.gen_length)
 
     def copy(self) -> "RequestState":
-        return replace(self, canvas=self.canvas.copy(), commit_passes=self.commit_passes.copy())
+        """The Router makes one for every command, and `dataclasses.replace` takes several times as long."""
+        twin = RequestState(*_values_of(self))
+        twin.canvas, twin.commit_passes = self.canvas.copy(), self.commit_passes.copy()
+        return twin
 
     @property
     def length(self) -> int:
@@ -119,3 +123,6 @@ class RequestState:
     def _restart(self, decoding: Decoding) -> None:
         self.decoding, self.finish_reason, self.final = decoding, None, 0
         self.rewind()
+
+
+_values_of = attrgetter(*(item.name for item in fields(RequestState)))
