@@ -12,6 +12,7 @@ import uvicorn
 
 from benchmarks import scripted_load
 from sangam.api.app import create_app
+from sangam.api.server import collect_garbage_rarely
 from sangam.async_llm import AsyncLLM
 from sangam.cluster.launch import WorkerOptions
 from sangam.core.decoding import Decoding
@@ -118,6 +119,7 @@ async def front_costs(layout: str) -> tuple[float, float, float]:
 
 def main() -> None:
     logging.disable(logging.WARNING)  # about the tiny model, of which only the tokenizer is used
+    collect_garbage_rarely()  # as the server does
     print(f"Decisions a second with 64 workers (target: {TARGET_DECISIONS:,}, whatever the queue's length)")
     for layout in ("64C", "40P24C"):
         for requests in (128, 5_000, 20_000):

@@ -115,7 +115,7 @@ async def _serve(llm: AsyncLLM, http: _HttpServer, listener: socket.socket, mode
             logger.info("Stopped while loading")
             os._exit(0)  # a normal exit would wait for the threads of a download
         starting.result()
-        _collect_garbage_rarely()
+        collect_garbage_rarely()
         logger.info("Serving %s at %s", model_name, url)
 
         await _signal_before(serving, signals)
@@ -189,7 +189,7 @@ def _fastest_parser() -> type[asyncio.Protocol]:
     return FastHttp
 
 
-def _collect_garbage_rarely() -> None:
+def collect_garbage_rarely() -> None:
     """At the default pace, the collector walks the objects of every open request again and again."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
