@@ -148,7 +148,8 @@ def main(arguments: "list[str]") -> None:
     if arguments[0] == "test":
         set_up_alone("[dev]")
         os.chdir(ROOT)
-        command = [PYTHON, "-m", "pytest", *arguments[1:]]
+        in_parallel = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+        command = [PYTHON, "-m", "pytest", *(arguments[1:] or in_parallel)]
     else:
         set_up_alone("")
         command = [str(VENV / "bin" / "sangam"), *arguments]
