@@ -12,8 +12,8 @@ from sangam.bench.outcome import TIMING_PARTS, Failure, Outcome
 from sangam.bench.page import to_html
 from sangam.bench.report import FORMAT_VERSION, Report
 from sangam.bench.sweep import Sweep
-from sangam.bench.words import printable
 from sangam.core.errors import ConfigError
+from sangam.text.terminal import printable
 
 __all__ = ["Outputs", "to_csv", "to_html"]
 

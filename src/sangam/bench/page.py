@@ -13,7 +13,8 @@ from sangam.bench.outcome import TIMING_PARTS, Failure, Outcome, Usage
 from sangam.bench.report import FORMAT_VERSION, Report
 from sangam.bench.settings import METRICS
 from sangam.bench.sweep import Sweep
-from sangam.bench.words import part_name, printable
+from sangam.bench.words import part_name
+from sangam.text.terminal import printable
 
 _CURVE_POINTS = 500
 

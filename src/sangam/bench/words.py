@@ -2,12 +2,9 @@
 
 from collections.abc import Sequence
 
+from sangam.text.terminal import printable
+
 _LONGEST_EXCERPT = 300
-
-
-def printable(text: str) -> str:
-    """One line that cannot steer a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def excerpt(text: str) -> str:

@@ -11,6 +11,7 @@ import click
 from sangam import __version__
 from sangam.core.errors import RequestError, SangamError
 from sangam.params import in_terms_of_flags
+from sangam.text.terminal import printable
 
 # Each is a function in the module of its name.
 _COMMANDS = (
@@ -71,8 +72,7 @@ def main() -> None:
 
 def _fail(message: str, status: int = 1) -> NoReturn:
     one_line = " ".join(line.strip() for line in message.splitlines())
-    printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in one_line)
-    click.echo(f"sangam: error: {printable}", err=True)
+    click.echo(f"sangam: error: {printable(one_line)}", err=True)
     sys.exit(status)
 
 

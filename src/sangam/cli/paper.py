@@ -33,6 +33,7 @@ def paper(output: Path, profile: str, requests: int, seed: int, jobs: int | None
             "the figures need matplotlib, which is in Sangam's plot extra: pip install matplotlib"
         )
 
+    from sangam.bench.progress import to_stderr
     from sangam.sim.paper.claims import judge, table
     from sangam.sim.paper.drawing import draw
     from sangam.sim.paper.figures import FIGURES
@@ -43,7 +44,7 @@ def paper(output: Path, profile: str, requests: int, seed: int, jobs: int | None
     points = [point for figure in FIGURES.values() for point in figure.points()]
     try:
         with Pool(jobs) as pool:
-            runs = run_points(experiment, points, output / "runs.json", pool, _log)
+            runs = run_points(experiment, points, output / "runs.json", pool, to_stderr)
         claims = table(judge(runs))
         (output / "claims.md").write_text(claims + "\n", encoding="utf-8")
         for number, figure in FIGURES.items():
@@ -51,8 +52,4 @@ def paper(output: Path, profile: str, requests: int, seed: int, jobs: int | None
     except OSError as error:
         raise ConfigError(f"cannot write to --output {str(output)!r}: {error.strerror}") from None
     click.echo(claims)
-    _log(f"Wrote the figures and this table to {output}")
-
-
-def _log(line: str) -> None:
-    click.echo(line, err=True)
+    to_stderr(f"Wrote the figures and this table to {output}")

@@ -28,6 +28,7 @@ def plan(as_json: bool, jobs: int | None, **flags: Any) -> None:
 
     Give two or more of --gpus, --rate and --latency-target.
     """
+    from sangam.bench.progress import to_stderr
     from sangam.bench.settings import LoadSettings
     from sangam.sim.plan.answer import make_plan
     from sangam.sim.pool import Pool
@@ -35,7 +36,7 @@ def plan(as_json: bool, jobs: int | None, **flags: Any) -> None:
     load = take(flags, LoadSettings)
     setup = take_setup(flags)
     with Pool(jobs) as pool:
-        answer = make_plan(setup, load, pool, lambda line: click.echo(line, err=True))
+        answer = make_plan(setup, load, pool, to_stderr)
     click.echo(answer.to_json() if as_json else answer.to_text())
 
 

@@ -65,9 +65,10 @@ def profile(
         if not fitted:
             raise ConfigError(f"the profile {str(output)!r} holds no samples to fit")
     else:
+        from sangam.bench.progress import to_stderr
         from sangam.profiler import measure
 
-        measured = measure(settings, seconds, link, lambda line: click.echo(line, err=True))
+        measured = measure(settings, seconds, link, to_stderr)
         fitted = {name or profiles.short_name(os.path.abspath(model)): measured}
     profiles.write_profile(profiles.Profile(profiles.FORMAT_VERSION, models | fitted), output)
     for key, each in fitted.items():

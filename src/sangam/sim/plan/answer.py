@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from sangam.bench.report import Target
 from sangam.bench.settings import LoadSettings
-from sangam.bench.words import labelled, printable, tabulated
+from sangam.bench.words import labelled, tabulated
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings, flag_of
 from sangam.sim.plan.sample import FEWEST_REQUESTS_A_GPU, SERVERS_MAX_MODEL_LEN, SLICE, Sample
@@ -17,6 +17,7 @@ from sangam.sim.plan.search import MOST_GPUS, Search
 from sangam.sim.plan.trials import Result
 from sangam.sim.pool import Pool
 from sangam.sim.setup import Setup
+from sangam.text.terminal import printable
 
 FORMAT_VERSION = 1
 
