@@ -105,7 +105,7 @@ def test_a_cancelled_request_is_charged_for_what_it_was_waiting_for(events, part
 
 def test_the_mean_of_several():
     mean = Timings.mean([Timings(1, 2, 3, 4, 5), Timings(3, 2, 1, 0, 1)])
-    assert (mean, mean.total_s) == (Timings(2, 2, 2, 2, 3), 11)
+    assert mean == Timings(2, 2, 2, 2, 3)
 
 
 def test_a_step_is_described_without_its_discarded_decodes():

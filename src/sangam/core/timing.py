@@ -22,10 +22,6 @@ class Timings:
     decode_queue_s: float = 0.0  # after a hand-off, waiting for a receiver and for a first step there
     decode_s: float = 0.0  # decoding, which includes others' prefills in the same steps
 
-    @property
-    def total_s(self) -> float:
-        return sum(self.as_dict().values())
-
     def as_dict(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in PARTS}
 
