@@ -20,6 +20,7 @@ from sangam.async_llm import AsyncLLM
 from sangam.batch.reading import BatchFile, Line
 from sangam.batch.results import ID_PREFIX, Results
 from sangam.core.errors import ConfigError, OverloadedError, SangamError, UnavailableError
+from sangam.models.checkpoint import names_a_folder
 from sangam.text.terminal import for_terminal
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,7 @@ class Tally:
 def settings_of(llm: AsyncLLM, max_default_gen_length: int | None) -> str:
     """What shapes a reply besides its request. Devices, layouts and budgets may change between runs."""
     settings = llm.settings
-    is_folder = settings.model != "demo" and os.path.isdir(settings.model)
-    model = os.path.realpath(settings.model) if is_folder else settings.model
+    model = os.path.realpath(settings.model) if names_a_folder(settings.model) else settings.model
     weights = (settings.revision, settings.load_format == "dummy", settings.dtype, settings.quantization)
     lengths = (settings.max_model_len, max_default_gen_length, settings.tokens_per_pass)
     return repr((model, weights, lengths, sorted(llm.defaults.given().items())))

@@ -32,7 +32,7 @@ from sangam.core.messages import Assign, Command, Fetched, Passed, Started, Step
 from sangam.core.router import MAX_FAULTS
 from sangam.core.settings import Settings
 from sangam.core.state import RequestState
-from sangam.models.checkpoint import Checkpoint
+from sangam.models.checkpoint import Checkpoint, names_a_folder
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +51,7 @@ class Cluster:
         self._settings = settings
         self._checkpoint = checkpoint
         self._token = (settings.cluster_token or "").strip() or secrets.token_hex(16)
-        model = (
-            os.path.abspath(settings.model)
-            if settings.model != "demo" and os.path.isdir(settings.model)
-            else settings.model
-        )
+        model = os.path.abspath(settings.model) if names_a_folder(settings.model) else settings.model
         shared = replace(settings, model=model, max_model_len=checkpoint.max_model_len, cluster_token=None)
         self._members = Members(self._token, Welcome(shared, token_limit), self._receive, self._bury)
         self._router, self._controller = make_router(settings, self._send)

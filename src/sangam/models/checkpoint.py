@@ -59,6 +59,11 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     return Checkpoint(folder.resolve(), spec, max_model_len)
 
 
+def names_a_folder(model: str) -> bool:
+    """`demo` is the bundled model even beside a folder of that name."""
+    return model != "demo" and os.path.isdir(model)
+
+
 def _is_folder(path: Path) -> bool:
     try:
         return path.is_dir()

@@ -89,12 +89,12 @@ def _estimate(text: str) -> int:
 
 def _counter(model: str) -> Callable[[str], int]:
     from sangam.core.settings import Settings
-    from sangam.models.checkpoint import open_checkpoint
+    from sangam.models.checkpoint import names_a_folder, open_checkpoint
     from sangam.text.tokenizer import Tokenizer
 
     try:
-        folder = Path(os.path.expanduser(model))
-        if model == "demo" or not os.path.isdir(folder):
+        folder = Path(path := os.path.expanduser(model))
+        if not names_a_folder(path):
             folder = open_checkpoint(Settings(model=model, load_format="dummy"), warn=False).folder
         tokenizer = Tokenizer(folder)
     except ConfigError as error:
