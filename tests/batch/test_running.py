@@ -156,8 +156,9 @@ def test_an_input_that_changes_under_a_run_ends_it(answer, tmp_path):
 def test_settings_count_only_if_they_shape_replies():
     plain = settings_of(AsyncLLM(), None)
     assert settings_of(AsyncLLM(layout="2C", token_budget=512), None) == plain
-    for options in ({"model": "owner/other"}, {"cache": "none"}, {"quantization": "fp8"}):
-        assert settings_of(AsyncLLM(**options), None) != plain
+    changes = {"model": "owner/other", "cache": "none", "quantization": "fp8", "attention": "block-causal"}
+    for name, value in changes.items():
+        assert settings_of(AsyncLLM(**{name: value}), None) != plain
 
 
 def test_standard_input_is_answered_on_standard_output_and_bad_lines_load_no_model():

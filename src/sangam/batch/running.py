@@ -64,7 +64,7 @@ def settings_of(llm: AsyncLLM, max_default_gen_length: int | None) -> str:
     model = os.path.realpath(settings.model) if names_a_folder(settings.model) else settings.model
     weights = (settings.revision, settings.load_format == "dummy", settings.dtype, settings.quantization)
     lengths = (settings.max_model_len, max_default_gen_length, settings.tokens_per_pass)
-    return repr((model, weights, lengths, sorted(llm.defaults.given().items())))
+    return repr((model, settings.attention, weights, lengths, sorted(llm.defaults.given().items())))
 
 
 async def run_batch(llm: AsyncLLM, model_name: str, source: BatchFile, results: Results) -> Tally:
