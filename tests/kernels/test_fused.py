@@ -194,6 +194,40 @@ def test_attention(heads, kv_heads, head_size, dtype, hopper, page_size):
         assert actual[-3:].isnan().all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefill", [0, 130, 1100])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 32), (28, 4)])
+def test_kernels_that_overlap_read_nothing_stale_or_unfinished(heads, kv_heads, prefill):
+    kernels, rows, width = fused(heads, kv_heads, 128, HALF, True), 96 + prefill, heads * 128
+    spans = [Span(32 * slot, 32, slot, 1100) for slot in range(3)] + [Span(96, prefill, 3, prefill)]
+    spans = [span for span in spans if span.rows]
+    tiles = np.zeros(kernels.attention_table_size(rows, len(spans)), np.int32)
+    kernels.plan_attention(spans, rows, tiles)
+    table = torch.nn.functional.pad(ints(range(36)).view(4, 9), (0, 256 - 9))
+    work, kv = (
+        AttentionWork(spans, ints(tiles)),
+        PagedKV(randn(1, 2, 36, kv_heads, 128, 128, dtype=HALF), table),
+    )
+    inputs, gain = randn(32, rows, width, dtype=HALF), 1 + randn(width, dtype=HALF) / 5
+    queries, mixed = poisoned(2, rows, width, dtype=HALF)
+
+    def run(outputs, between):
+        for x, out in zip(inputs, outputs, strict=True):
+            kernels.rms_norm(x, gain, 1e-5, Matrix(queries))
+            between()
+            kernels.attention(queries, work, kv, 0, mixed)
+            between()
+            kernels.rms_norm(mixed, gain, 1e-5, Matrix(out))
+
+    expected, actual, graph = torch.empty_like(inputs), torch.empty_like(inputs), torch.cuda.CUDAGraph()
+    run(expected, torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        run(actual, lambda: None)
+    for _ in range(10):
+        graph.replay()
+        assert torch.equal(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64)] if ON_GPU else [(6, 2, 32)]
 )

@@ -26,7 +26,9 @@ def choose_tiling(heads: int, kv_heads: int, dtype: torch.dtype, gpu: GPU) -> Ti
     if dtype == torch.float32:
         wide, narrow = TileShape(32, 32, 4, 1), TileShape(16, 32, 4, 1)
     elif gpu.hopper:
-        wide, narrow = TileShape(128, 128, 8, 5), TileShape(64, 64, 4, 5)
+        wide = TileShape(128, 128, 8, 5)
+        # Without shared KV heads a decode only reads, which more and smaller programs do best.
+        narrow = TileShape(64, 32, 4, 7) if group == 1 else TileShape(64, 64, 4, 5)
     else:  # within the 99 KiB of shared memory that consumer cards have
         wide, narrow = TileShape(128, 32, 4, 3), TileShape(32 if group == 1 else 64, 64, 4, 3)
     return Tiling(group, wide, narrow, parts=max(2 * gpu.processors // kv_heads, 2))
@@ -45,17 +47,17 @@ class Attention:
         tiling, rows, early = self.tiling, len(queries), self._gpu.native_hopper
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
-        if tiling.most_wide(rows):
-            fits_gluon = kv.pool.itemsize == 2 and page_size >= 128 and head_size == 128
-            if early and _HAS_GLUON and fits_gluon and work.limits is None:
-                self._attend_on_hopper(queries, wide, kv, layer, out)
-            else:
-                programs = rows * tiling.group // tiling.wide.rows + 4
-                self._attend(queries, wide, work.limits, programs, tiling.wide, kv, layer, out, splits=False)
+        fits_gluon = kv.pool.itemsize == 2 and page_size >= 128 and head_size == 128 and work.limits is None
+        gluon = early and _HAS_GLUON and fits_gluon and tiling.most_wide(rows) > 0
+        if gluon:
+            self._attend_on_hopper(queries, wide, kv, layer, out)
+        elif tiling.most_wide(rows):
+            programs = rows * tiling.group // tiling.wide.rows + 4
+            self._attend(queries, wide, work.limits, programs, tiling.wide, kv, layer, out)
         # One program for each tile of the usual decodes, so that the GPU balances them; others take several.
         usual_tiles = rows // USUAL_BLOCK * triton.cdiv(USUAL_BLOCK * tiling.group, tiling.narrow.rows)
         programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts)
-        self._attend(queries, narrow, work.limits, programs, tiling.narrow, kv, layer, out, splits=True)
+        self._attend(queries, narrow, work.limits, programs, tiling.narrow, kv, layer, out, beside=gluon)
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
         attention.merge[programs, kv_heads, tiling.narrow.rows // _MERGE_SLICE](
             out, merges, self._part_outputs, self._part_weights,
@@ -73,18 +75,19 @@ class Attention:
         kv: PagedKV,
         layer: int,
         out: Tensor,
-        splits: bool,
+        beside: bool = False,
     ) -> None:
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         tma = self._gpu.hopper and page_size >= shape.keys and queries.itemsize == 2
-        early = self._gpu.native_hopper
+        early, splits = self._gpu.native_hopper, shape is self.tiling.narrow
         pool: Any = kv.pool.view(-1, head_size)
         if tma:
             pool = TensorDescriptor.from_tensor(pool, [shape.keys, head_size])
         attention.attend[programs, kv_heads](
             queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles, limits,
             self._part_outputs, self._part_weights, self._scale, kv.page_table.shape[1],
-            kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys, tma, splits, early,
+            kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys,
+            tma, splits, beside, early,
             num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True, launch_pdl=early,
         )  # fmt: skip
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sangam.kernels.fused.launching import await_inputs
+from sangam.kernels.fused.launching import await_inputs, end_beside, start_beside
 
 
 @triton.jit
@@ -57,17 +57,22 @@ def attend(
     KEYS: tl.constexpr,
     TMA: tl.constexpr,
     SPLITS: tl.constexpr,
+    BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """`pool` is [rows, HEAD]; this layer's keys and values begin at `key_rows` and `value_rows`.
 
     The grid is (any, KV_HEADS), so that a graph can be replayed for any number of tiles. SCALE is
-    for base-2 exponentials. `limits` is that of `AttentionWork`.
+    for base-2 exponentials. `limits` is that of `AttentionWork`. With BESIDE, nothing has cleared the L1
+    cache since the inputs were written, so they are read past it.
     """
     kv_head = tl.program_id(1)
     dims = tl.arange(0, HEAD)
     items = tl.load(tiles)
-    await_inputs(EARLY)
+    if BESIDE:
+        start_beside()
+    else:
+        await_inputs(EARLY)
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
         tile = tiles + (item + 1) * 8
         packed = tl.load(tile + 1) + tl.arange(0, ROWS)
@@ -76,7 +81,7 @@ def attend(
         columns = (kv_head * GROUP + packed % GROUP)[:, None] * HEAD + dims[None, :]
         pages = page_table + tl.load(tile + 3) * TABLE_WIDTH
         end_key = tl.load(tile + 5)
-        query = tl.load(queries + row * query_stride + columns, real, 0.0)
+        query = tl.load(queries + row * query_stride + columns, real, 0.0, cache_modifier=".cg")
 
         peak = tl.full([ROWS], -float("inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
@@ -117,6 +122,8 @@ def attend(
             tl.store(part_weights + part_rows, peak + tl.log2(total))
         else:
             tl.store(out + row * (KV_HEADS * GROUP * HEAD) + columns, mixed, real)
+    if BESIDE:
+        end_beside()
 
 
 @triton.jit
