@@ -8,7 +8,7 @@ from engines import FUSED_DEVICE as DEVICE
 from fused_kernels import HALF, ON_GPU, TOLERANCE, fused, poisoned, randn
 
 from sangam.kernels.experts import TILE_RECORD, Experts, ExpertScratch, add_experts, choose_experts
-from sangam.kernels.fused.experts import sort_by_expert
+from sangam.kernels.fused.experts import pack_tiles, sort_by_expert
 from sangam.kernels.gating import Gating
 
 GROUPED = {"sigmoid": True, "biased": True, "normalized": True, "scale": 2.5, "shared": 1}
@@ -119,6 +119,10 @@ def test_the_tiles_cover_each_pair_once_however_the_rows_crowd(shares):
         (pair, expert) for expert, first, end, _ in records for pair in order[first:end][:tile_rows].tolist()
     ]
     assert sorted(covered) == list(enumerate(picks.tolist()))
+    packed = torch.full_like(tiles, -1)
+    pack_tiles[1,](tiles, packed, len(records), 32, False)
+    filled = [record for record in records if record[1] < record[2]]
+    assert packed[0, 0] == len(filled) < len(records) and packed[1 : 1 + len(filled)].tolist() == filled
 
 
 @pytest.mark.gpu

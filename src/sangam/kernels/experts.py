@@ -31,6 +31,7 @@ class ExpertScratch:
     picks: Tensor  # [pairs]: the expert
     order: Tensor  # [pairs]: the pairs, sorted by expert
     tiles: Tensor  # a record for each run of `order` that one tile of a product takes
+    packed: Tensor  # their number, and those of them that are not empty
 
     @classmethod
     def new(cls, gating: Gating, rows: int, device: torch.device) -> "ExpertScratch":
@@ -41,7 +42,10 @@ class ExpertScratch:
                 torch.empty(size, dtype=torch.float32, device=device)
                 for size in (rows * gating.experts, pairs)
             ),
-            *(torch.empty(size, dtype=torch.int32, device=device) for size in (pairs, pairs, records)),
+            *(
+                torch.empty(size, dtype=torch.int32, device=device)
+                for size in (pairs, pairs, records, records + TILE_RECORD)
+            ),
         )
 
     @classmethod

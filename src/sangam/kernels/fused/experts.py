@@ -77,6 +77,59 @@ def multiply_by_expert(
         _store(product, out, targets, real, first_column, WIDTH)
 
 
+@triton.jit(do_not_specialize=["count"])
+def pack_tiles(
+    tiles: tl.tensor, packed: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    """One program copies the records that are not empty. The first record of `packed` is their number."""
+    await_inputs(EARLY)
+    kept = 0
+    for first in range(0, count, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        records = tiles + index * _RECORD
+        filled = tl.load(records + 1, index < count, 0) < tl.load(records + 2, index < count, 0)
+        targets = packed + (kept + tl.cumsum(filled.to(tl.int32), 0)) * _RECORD
+        for field in tl.static_range(3):
+            tl.store(targets + field, tl.load(records + field, filled), filled)
+        kept += tl.sum(filled.to(tl.int32))
+    tl.store(packed, kept)
+
+
+@triton.jit
+def multiply_down(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    packed: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The "down" product for large tiles on Hopper. The first two are tensor descriptors.
+
+    Experts are shallow, so a tile is soon done. Programs stay resident, and their copies run ahead into
+    the next tile.
+    """
+    await_inputs(EARLY)
+    ROWS: tl.constexpr = x.block_shape[0]
+    COLUMNS: tl.constexpr = weights.block_shape[0]
+    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    for work in tl.range(tl.program_id(0), tl.load(packed) * COLUMN_TILES, tl.num_programs(0), flatten=True):
+        record, first_column = packed + (work // COLUMN_TILES + 1) * _RECORD, work % COLUMN_TILES * COLUMNS
+        expert, first, end = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+        product = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for depth in range(0, DEPTH, x.block_shape[1]):
+            rows = x.load([first, depth])
+            product = tl.dot(rows, weights.load([expert * WIDTH + first_column, depth]).T, product)
+        places = first + tl.arange(0, ROWS)
+        targets = tl.load(order + places, places < end, 0)
+        # In halves, which leaves shared memory for one more stage.
+        left, right = tl.split(product.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1))
+        _store(left, out, targets, places < end, first_column, WIDTH)
+        _store(right, out, targets, places < end, first_column + COLUMNS // 2, WIDTH)
+
+
 @triton.jit
 def _store(
     values: tl.tensor,

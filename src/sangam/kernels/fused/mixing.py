@@ -1,10 +1,11 @@
-"""Chooses tile shapes for a mixture of experts, and launches its six kernels."""
+"""Chooses tile shapes for a mixture of experts, and launches its kernels."""
 
 import math
 from typing import Literal
 
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sangam.kernels.experts import FEWEST_TILE_ROWS, Experts, ExpertScratch
 from sangam.kernels.fused import experts as kernels
@@ -14,10 +15,11 @@ from sangam.kernels.fused.projection import ProductTile
 # Each serves up to so many rows for the average expert. With few rows the time goes in reading weights,
 # which many small programs do best; with many it goes in arithmetic, which large tiles do best.
 _FEW_ROWS = ProductTile(FEWEST_TILE_ROWS, 64, 256, 4, 4)
+_MANY_ROWS = ProductTile(128, 256, 128, 8, 4)
 _HOPPER_TILES = {
     8: _FEW_ROWS,
     48: ProductTile(64, 128, 128, 4, 4),
-    math.inf: ProductTile(128, 256, 128, 8, 4),
+    math.inf: _MANY_ROWS,
 }
 _PORTABLE_TILES = {
     8: _FEW_ROWS,
@@ -27,6 +29,7 @@ _PORTABLE_TILES = {
 _FLOAT32_TILE = ProductTile(32, 64, 64, 4, 2)  # without tensor cores, larger ones only compile slowly
 _SCORE_TILE = ProductTile(64, 64, 256, 4, 3)
 _SORT_BLOCK = 2048
+_PACK_BLOCK = 512
 _SUM_BLOCK = 1024
 
 
@@ -79,7 +82,23 @@ def add_experts(
     )  # fmt: skip
     tiles = height * gating.per_row // tile.rows + gating.all_experts
     multiply("gated", x, experts.gate_up, gated, tile, tiles)
-    multiply("down", gated, experts.down, products, tile, tiles)
+    if gpu.hopper and tile == _MANY_ROWS and gated.shape[1] % 8 == 0:  # tensor copies need aligned rows
+        kernels.pack_tiles[1,](scratch.tiles, scratch.packed, tiles, _PACK_BLOCK, early, launch_pdl=early)
+        _multiply_down(gated, experts.down, products, scratch, tile, gpu)
+    else:
+        multiply("down", gated, experts.down, products, tile, tiles)
     kernels.add_shares[height, cdiv(hidden, _SUM_BLOCK)](
         products, scratch.shares, out, height, hidden, gating.per_row, _SUM_BLOCK, early, launch_pdl=early
     )
+
+
+def _multiply_down(
+    gated: Tensor, weights: Tensor, products: Tensor, scratch: ExpertScratch, tile: ProductTile, gpu: GPU
+) -> None:
+    (width, depth), step = weights.shape[1:], tile.depth_bytes // gated.itemsize
+    kernels.multiply_down[gpu.processors,](
+        TensorDescriptor.from_tensor(gated, [tile.rows, step]),
+        TensorDescriptor.from_tensor(weights.view(-1, depth), [tile.columns, step]),
+        products, scratch.order, scratch.packed, width, depth, gpu.native_hopper,
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=gpu.native_hopper,
+    )  # fmt: skip
