@@ -6,7 +6,7 @@ from sangam.core.decoding import Decoding
 from sangam.core.messages import Decode, Fetch, Keep, Prefill, Release
 from sangam.core.passes import PassPlanner
 from sangam.core.room import Capacity
-from sangam.core.scheduler import Scheduler
+from sangam.core.scheduler import ENOUGH_DECODES, Scheduler
 from sangam.core.state import RequestState
 
 
@@ -86,6 +86,25 @@ def test_a_decode_planned_past_the_end_of_a_block_is_discarded():
     assert finish(scheduler, wasted) == []
     assert [(planned.prefill, planned.number) for _, planned in refresh.passes] == [(True, 1)]
     assert finish(scheduler, refresh)[0].offsets == [4]
+
+
+@pytest.mark.parametrize(
+    ("causal", "others", "ahead"),
+    [(True, ENOUGH_DECODES, True), (True, ENOUGH_DECODES - 1, False), (False, ENOUGH_DECODES, False)],
+)
+def test_a_causal_block_that_is_ending_sits_out_a_step_if_enough_others_go_on(causal, others, ahead):
+    scheduler = scheduler_of(seats=32)
+    scheduler.handle(Prefill(0, 0, state_of(causal=causal)))
+    run(scheduler, commits=2)
+    for request in range(1, 1 + others):
+        scheduler.handle(Prefill(request, 0, state_of(causal=causal)))
+    ending = scheduler.plan()
+    assert scheduler.may_plan_ahead() == ahead
+    if ahead:
+        without_it = scheduler.plan()
+        finish(scheduler, ending, commits=2)
+        assert [report.request for report in finish(scheduler, without_it)] == list(range(1, 1 + others))
+        assert finish(scheduler, scheduler.plan())[0].offsets == [4]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from engines import DEVICES, Engine, trace
 from models.tiny import write_tiny
 
 from sangam import RequestError, SamplingParams
+from sangam.core.state import RequestState
 from sangam.models.spec import NO_MASK
 from sangam.resolving import Limits, resolve
 
@@ -86,6 +87,24 @@ def test_cached_and_uncached_generation_agree_with_the_plain_loop(folder, device
     )
     assert list(map(trace, states)) == expected * 2
     assert engine.spec.causal_block == 1 or any(state.passes < len(state.canvas) for state in states)
+
+
+def test_requests_that_sit_out_steps_in_a_crowd_keep_their_tokens(tmp_path, device):
+    roomy = SMALL | {"max_num_seqs": 96, "token_budget": 1024}  # so that no prefill waits
+    engine = Engine(write_tiny(tmp_path, "sdar"), device, overlap=True, **roomy)
+    prompts, launch, sat_out = [TEXT[:length] for length in range(1, 7)], engine.launch, []
+
+    def watched(step, after_kv):
+        sat_out.append(sum(state.finish_reason is None for state in states) - len(step.passes))
+        return launch(step, after_kv)
+
+    engine.launch = watched
+    states = [RequestState.begin(*request(engine, prompt, 20)) for prompt in prompts * 16]
+    for state in states:
+        engine.submit(state)
+    engine.drain()
+    assert list(map(trace, states)) == [plainly(engine, prompt, 20) for prompt in prompts] * 16
+    assert max(sat_out) > 0
 
 
 def test_a_prefill_is_cut_at_block_edges_to_fit_the_budget(folder, device):

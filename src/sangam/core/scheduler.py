@@ -15,6 +15,8 @@ from sangam.core.rules import Commit
 from sangam.core.state import RequestState
 
 _PACE_DECAY = 0.9
+# With about this many, the host's work between two steps takes longer than an extra reading of the weights.
+ENOUGH_DECODES = 24
 
 
 def next_pace(pace: float, committed: int) -> float:
@@ -109,9 +111,14 @@ class Scheduler:
         """Whether the next step can be chosen well without the result of the one in flight.
 
         If a block is about to end, its request is better served by waiting for that result, unless its
-        prefill would have to queue anyway.
+        prefill would have to queue anyway. Among many block-causal requests, some block is always about to
+        end. Those sit out a step, if enough others can go on.
         """
-        return self.batcher.backlogged or all(map(self._wants_decode, self._running.values()))
+        if self.batcher.backlogged:
+            return True
+        ready = list(filter(self._wants_decode, self._running.values()))
+        causal = sum(tenant.prefix is not None for tenant in ready)
+        return len(ready) == len(self._running) or causal >= ENOUGH_DECODES
 
     def plan(self) -> Step | None:
         decodes = filter(self._wants_decode, self._running.values())
