@@ -1,4 +1,7 @@
+import atexit
+import gc
 import os
+from pathlib import Path
 
 # The tests' models are tiny, and threads that spin for each other crawl when tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +18,35 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Each of these keeps a process busy for long. Started last, it would leave the other cores idle.
+SLOW_FILES = [
+    "cluster/test_faults.py",
+    "engine/test_oracle.py",
+    "cluster/test_layouts.py",
+    "cluster/test_ray.py",
+    "kernels/test_fused.py",
+    "cluster/test_two_hosts.py",
+    "api/test_lifecycle.py",
+    "cluster/test_kept_kv.py",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lives to the end, so searching it for garbage only costs time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 def pytest_runtest_setup(item):
