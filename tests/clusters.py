@@ -13,7 +13,7 @@ from textwrap import dedent, indent
 import psutil
 from engines import oracle_cases
 from oracle_requests import request_fields
-from servers import SANGAM, environment, is_running, wait_until
+from servers import SANGAM, START_POLL_S, environment, is_running, wait_until
 
 TOKEN = "a-test-token"
 FLAGS = ("--dtype", "float32", "--page-size", 16, "--kv-cache-tokens", 1200, "--worker-timeout", 4)
@@ -96,7 +96,7 @@ def wait_for_replacement(server, worker, count):
         ready = workers(server)
         return len(ready) == count and worker["id"] not in [other["id"] for other in ready]
 
-    wait_until(replaced, "the worker to be replaced")
+    wait_until(replaced, "the worker to be replaced", START_POLL_S)
     assert not is_running(worker["pid"])
 
 

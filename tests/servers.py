@@ -23,6 +23,7 @@ TINY_LLADA = [
     *("--served-model-name", "demo", "--max-default-gen-length", "256"),
 ]
 PATIENCE_S = 120  # only ends a test that would hang; it says nothing about speed
+START_POLL_S = 0.1  # asking more often takes processor time from the workers that are starting
 
 
 def free_port() -> int:
@@ -31,13 +32,13 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def wait_until(condition: Callable[[], T], what: str) -> T:
+def wait_until(condition: Callable[[], T], what: str, interval_s: float = 0.02) -> T:
     """Poll until `condition` returns something true, and return that."""
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.02)
+        time.sleep(interval_s)
     return result
 
 
@@ -81,7 +82,7 @@ class Server:
             )
         if wait:
             try:
-                wait_until(lambda: self.health() == 200, "the server to be ready")
+                wait_until(lambda: self.health() == 200, "the server to be ready", START_POLL_S)
             except BaseException as error:
                 self.stop()
                 error.add_note(self.log)
