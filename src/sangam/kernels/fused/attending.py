@@ -22,16 +22,16 @@ _HAS_GLUON = (3, 6) <= _TRITON_VERSION <= (3, 9)
 
 
 def choose_tiling(heads: int, kv_heads: int, dtype: torch.dtype, gpu: GPU) -> Tiling:
-    group = heads // kv_heads
+    group, wave = heads // kv_heads, 0.0
     if dtype == torch.float32:
         wide, narrow = TileShape(32, 32, 4, 1), TileShape(16, 32, 4, 1)
     elif gpu.hopper:
-        wide = TileShape(128, 128, 8, 5)
+        wide, wave = TileShape(128, 128, 8, 5), gpu.processors / kv_heads
         # Without shared KV heads a decode only reads, which more and smaller programs do best.
         narrow = TileShape(64, 32, 4, 7) if group == 1 else TileShape(64, 64, 4, 5)
     else:  # within the 99 KiB of shared memory that consumer cards have
         wide, narrow = TileShape(128, 32, 4, 3), TileShape(32 if group == 1 else 64, 64, 4, 3)
-    return Tiling(group, wide, narrow, parts=max(2 * gpu.processors // kv_heads, 2))
+    return Tiling(group, wide, narrow, parts=max(2 * gpu.processors // kv_heads, 2), wave=wave)
 
 
 class Attention:

@@ -35,6 +35,7 @@ class Tiling:
     wide: TileShape
     narrow: TileShape
     parts: int  # tiles for each KV head that fill the GPU; also the most parts of a step
+    wave: float = 0.0  # wide tiles for each KV head that run at once, if that is known
 
     def most_wide(self, rows: int) -> int:
         spans = rows // (MAX_NARROW_ROWS + 1)
@@ -52,39 +53,58 @@ class Tiling:
         return self.offsets(rows)[2] + (1 + self.most_narrow(rows, spans)) * RECORD
 
     def plan(self, spans: Sequence[Span], rows: int, table: npt.NDArray[np.int32]) -> None:
-        merges: list[int] = []
-        wide: list[int] = []
-        narrow: list[int] = []
-        narrow_keys = sum(
-            span.keys * -(-span.rows * self.group // self.narrow.rows)
-            for span in spans
-            if span.rows <= MAX_NARROW_ROWS
-        )
-        keys_per_part = max(-(-narrow_keys // self.parts), 2 * self.narrow.keys)
-        next_part = 0
         # Longest first, so that the last programs to start are the shortest.
-        for first_row, count, slot, keys, block in sorted(spans, key=lambda span: -span.keys):
-            packed = count * self.group
-            if count > MAX_NARROW_ROWS:
-                begins = range(0, packed, self.wide.rows)
-                for begin in reversed(begins) if block else begins:
-                    # A block-causal tile needs no keys beyond the block of its last row.
-                    last = keys - count + (begin + self.wide.rows - 1) // self.group
-                    end_key = min((last // block + 1) * block, keys) if block else keys
-                    wide += (first_row, begin, packed, slot, 0, end_key, -1, 0)
-                continue
-            blocks = -(-keys // self.narrow.keys)
-            parts = min(keys // keys_per_part, MAX_PARTS)
-            for begin in range(0, packed, self.narrow.rows):
-                if parts < 2:
-                    narrow += (first_row, begin, packed, slot, 0, keys, -1, 0)
-                    continue
-                merges += (first_row, begin, packed, 0, 0, 0, next_part, parts)
-                for part in range(parts):
-                    first_key = part * blocks // parts * self.narrow.keys
-                    end_key = min((part + 1) * blocks // parts * self.narrow.keys, keys)
-                    narrow += (first_row, begin, packed, slot, first_key, end_key, next_part + part, 0)
-                next_part += parts
+        spans = sorted(spans, key=lambda span: -span.keys)
+        alone = sum(span.rows > MAX_NARROW_ROWS for span in spans) == 1
+        wide: list[int] = []
+        rests: list[tuple[Span, range]] = []
+        for span in spans:
+            packed, end = span.rows * self.group, 0
+            if span.rows > MAX_NARROW_ROWS:
+                end = self._end_of_full_waves(packed) if alone and not span.block else packed
+                wide += self._wide_tiles(span, end)
+            if end < packed:
+                rests.append((span, range(end, packed, self.narrow.rows)))
+        merges, narrow = self._narrow_tiles(rests)
         for offset, records in zip(self.offsets(rows), (merges, wide, narrow), strict=True):
             table[offset] = len(records) // RECORD
             table[offset + RECORD : offset + RECORD + len(records)] = records
+
+    def _end_of_full_waves(self, packed: int) -> int:
+        """A last wave of a few tiles takes as long as a full one. As narrow tiles, they can be split."""
+        tiles = -(-packed // self.wide.rows)
+        kept = int(tiles // self.wave * self.wave) if self.wave else 0
+        return kept * self.wide.rows if kept and 0 < tiles - kept <= self.wave / 4 else packed
+
+    def _wide_tiles(self, span: Span, end: int) -> list[int]:
+        first_row, count, slot, keys, block = span
+        begins = range(0, end, self.wide.rows)
+        records: list[int] = []
+        for begin in reversed(begins) if block else begins:
+            # A block-causal tile needs no keys beyond the block of its last row.
+            last = keys - count + (begin + self.wide.rows - 1) // self.group
+            end_key = min((last // block + 1) * block, keys) if block else keys
+            records += (first_row, begin, end, slot, 0, end_key, -1, 0)
+        return records
+
+    def _narrow_tiles(self, rests: Sequence[tuple[Span, range]]) -> tuple[list[int], list[int]]:
+        """The merges and the tiles, for tiles that begin at these packed rows."""
+        merges: list[int] = []
+        records: list[int] = []
+        all_keys = sum(span.keys * len(begins) for span, begins in rests)
+        keys_per_part = max(-(-all_keys // self.parts), 2 * self.narrow.keys)
+        next_part = 0
+        for (first_row, _, slot, keys, _), begins in rests:
+            blocks = -(-keys // self.narrow.keys)
+            parts = min(keys // keys_per_part, MAX_PARTS)
+            for begin in begins:
+                if parts < 2:
+                    records += (first_row, begin, begins.stop, slot, 0, keys, -1, 0)
+                    continue
+                merges += (first_row, begin, begins.stop, 0, 0, 0, next_part, parts)
+                for part in range(parts):
+                    first_key = part * blocks // parts * self.narrow.keys
+                    end_key = min((part + 1) * blocks // parts * self.narrow.keys, keys)
+                    records += (first_row, begin, begins.stop, slot, first_key, end_key, next_part + part, 0)
+                next_part += parts
+        return merges, records
