@@ -1,7 +1,7 @@
 """Writes the bundled profiles.
 
-`h100` times the engine with `sangam profile`, on an H100, in about 3 minutes. The others need no GPU:
-`h100-derived` adds up kernel times instead, and `paper` does so for the engine of the paper's authors.
+`h100` times the engine with `sangam profile`, on an H100, in about 90 s. `paper` needs no GPU: it adds up
+kernel times for the engine of the paper's authors.
 """
 
 import argparse
@@ -16,10 +16,8 @@ from msgspec.structs import replace
 
 import sangam
 from benchmarks.shapes import LONGEST_ARXIV_ROW, SHAPES
-from benchmarks.validation import MODELS, Run, predict, read_runs
+from benchmarks.validation import MODELS, Run, predict
 from sangam.core.room import USUAL_BLOCK
-from sangam.engine.graphs import GRAPH_SIZES
-from sangam.models.transformer import activation_bytes
 from sangam.sim.cost import StepCost, Work
 from sangam.sim.profiles import FORMAT_VERSION, ModelProfile, Profile, read_profile, write_profile
 
@@ -28,13 +26,11 @@ CHECKPOINTS = {"llada-8b": "GSAI-ML/LLaDA-8B-Instruct", "dream-7b": "Dream-org/D
 
 # Measured on an H100 80GB HBM3, in bfloat16.
 DEVICE = "NVIDIA H100 80GB HBM3"
-FLOPS, MEMORY_BYTES_PER_S = 690e12, 3.0e12
 LAYER_PRODUCTS_US = {  # by rows
     "llada-8b": {32: 164, 128: 167, 256: 198, 512: 347, 1024: 599, 2048: 1250, 4096: 2563},
     "dream-7b": {32: 173, 128: 186, 256: 220, 512: 379, 1024: 672, 2048: 1370, 4096: 2735},
 }
 KEYS = 1824
-LLADA_POOL_TOKENS, ITS_STEP_ROWS = 112_384, 8192 + LONGEST_ARXIV_ROW
 
 
 class Attention(NamedTuple):
@@ -47,12 +43,6 @@ class Attention(NamedTuple):
         prefill = np.mean([us / length**2 for length, us in self.prefill.items()])
         decode = (self.decode[32] - self.decode[8]) / (24 * USUAL_BLOCK * KEYS)
         return {"prefill_pair_s": layers * prefill / 1e6, "decode_pair_s": layers * decode / 1e6}
-
-
-OUR_ATTENTION = {
-    "llada-8b": Attention({1824: 118, 3338: 344}, {8: 88.7, 32: 346.3}),
-    "dream-7b": Attention({1824: 113, 3338: 294}, {8: 30.8, 32: 80.7}),
-}
 
 
 class Release(NamedTuple):
@@ -102,48 +92,6 @@ def timed(output):
         name: replace(each, checkpoint=CHECKPOINTS[name])
         for name, each in read_profile(output).models.items()
     }
-
-
-def derived(model):
-    spec, llada = SHAPES[MODELS[model]].spec, SHAPES["llada"].spec
-    layer_parameters = spec.projection_parameters / spec.layers
-    kv_share = 2 * spec.hidden_size * spec.kv_size / layer_parameters
-    trunk_layers = spec.layers - 1 + kv_share  # only candidates run the rest of the last layer
-    # Two norms read and write a row and its residual, and RoPE its queries, keys and values.
-    row_s = spec.layers * 2 * (8 * spec.hidden_size + 2 * spec.qkv_size) / MEMORY_BYTES_PER_S
-    candidate_s = 2 * (spec.vocab_size * spec.hidden_size + layer_parameters * (1 - kv_share)) / FLOPS
-    free_candidates = round(FLOPS / MEMORY_BYTES_PER_S)  # which take no longer than reading the weights
-    memory = LLADA_POOL_TOKENS * kv_token_bytes(llada) + activation_bytes(
-        llada, ITS_STEP_ROWS, torch.bfloat16
-    )
-
-    def build(floor_ms, row_us):
-        step = StepCost(
-            graph_rows=GRAPH_SIZES,
-            rows_s=rows_curve(
-                model, trunk_layers, lambda rows: floor_ms / 1e3 + rows * (row_s + row_us / 1e6)
-            ),
-            candidates_s=((free_candidates, 0.0), (free_candidates + 1000, 1000 * candidate_s)),
-            gap_s=0.0006,  # assumed, like the next
-            gap_pass_s=0.00003,
-            **OUR_ATTENTION[model].costs(spec.layers),
-        )
-        return ModelProfile(
-            checkpoint=CHECKPOINTS[model],
-            device=DEVICE,
-            source="Derived, not timed by sangam profile: kernel times added up, with two constants set "
-            "from the real server's single and saturate scenarios. bfloat16, random weights. The host's "
-            "gaps and the link's speed are assumed.",
-            tokens_per_pass="2",
-            memory_bytes=memory + 2 * (llada.parameters - spec.parameters),
-            kv_token_bytes=kv_token_bytes(spec),
-            step_row_bytes=activation_bytes(spec, ITS_STEP_ROWS, torch.bfloat16) // ITS_STEP_ROWS,
-            link_bytes_per_s=200e9,
-            step=rounded(step),
-        )
-
-    runs = [run for run in read_runs() if run.model == model and run.sets_a_constant]
-    return replace(fitted(build, [1.0, 0.0], runs), tokens_per_pass="1-3")
 
 
 def release(model):
@@ -236,14 +184,12 @@ def fitted(build, start, runs, nudge=0.1):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.profiles", description=__doc__)
-    parser.add_argument("profile", choices=["h100", "h100-derived", "paper"])
+    parser.add_argument("profile", choices=["h100", "paper"])
     parser.add_argument("--output", type=Path, help="by default the bundled file")
     arguments = parser.parse_args()
-    output = arguments.output or FOLDER / f"{arguments.profile.removesuffix('-derived')}.json"
+    output = arguments.output or FOLDER / f"{arguments.profile}.json"
     if arguments.profile == "h100":
         models = timed(output)
-    elif arguments.profile == "h100-derived":
-        models = {model: derived(model) for model in MODELS}
     else:
         models = {model: as_in_the_paper(release(model), FROM_THE_PAPER[model]) for model in MODELS}
     write_profile(Profile(FORMAT_VERSION, models), output)

@@ -15,7 +15,8 @@ from sangam.bench import BenchSettings, run_bench
 from tests.servers import Server
 
 LOSSY_FIELDS = {"suffix_window": 256, "reuse_prompt": True}
-CURVE_RATES = {"llada": (1.3, 1.6), "dream": (1.5, 2.0)}
+# Requests by rate, at about 30, 75 and 90% of what saturates the server.
+CURVE_LOADS = {"llada": {0.5: 24, 1.3: 64, 1.55: 96}, "dream": {0.6: 24, 1.55: 64, 1.9: 96}}
 
 
 def nvidia_smi(query):
@@ -46,7 +47,8 @@ def gpu_busy_share():
 class Session:
     """One server. Each figure is printed beside what it is to be compared with, and added to `results`."""
 
-    def __init__(self, name, server, results):
+    def __init__(self, name, server, results, token_budget):
+        self.token_budget = token_budget
         self.name, self.shape, self.server, self.results = name, SHAPES[name], server, results
 
     def run(self, scenario, label=None, notes=(), **settings):
@@ -66,11 +68,18 @@ class Session:
         notes = [*notes, *(f"{kind} {table[label]}" for kind, table in tables.items() if label in table)]
         work = f"{report.forward_passes} passes at {report.passes_per_s:.1f}/s"
         print(f"  {label:22}{figure:6.3f} {unit}  ({'; '.join([work, *notes])})", flush=True)
-        self.results.append(json.loads(report.to_json()) | {"model": self.name, "label": label})
+        run = {
+            "model": self.name,
+            "label": label,
+            "rate": settings.get("rate"),
+            "token_budget": self.token_budget,
+        }
+        self.results.append(json.loads(report.to_json()) | run)
 
 
 @contextmanager
-def serve(name, results, *flags, tokens_per_pass=2):
+def serve(name, results, *flags, tokens_per_pass=2, token_budget=None):
+    flags += ("--token-budget", token_budget) if token_budget else ()
     protocol = (
         "--load-format",
         "dummy",
@@ -82,7 +91,7 @@ def serve(name, results, *flags, tokens_per_pass=2):
     with Server(SHAPES[name].folder, "--device", "cuda", *protocol, *flags) as server:
         facts = re.findall(r"warmed up in .*|KV for .*", server.log)
         print(f"{name}, {tokens_per_pass} tokens a pass", *flags, f"({'; '.join(facts)})", flush=True)
-        yield Session(name, server, results)
+        yield Session(name, server, results, token_budget)
 
 
 def exact(name, results):
@@ -110,8 +119,8 @@ def lossy(name, results):
 
 def curve(name, results):
     with serve(name, results) as session:
-        for rate in CURVE_RATES[name]:
-            session.run("open", f"open at {rate}/s", rate=rate)
+        for rate, requests in CURVE_LOADS[name].items():
+            session.run("open", f"open at {rate}/s", rate=rate, requests=requests)
 
 
 def uneven(name, results):
@@ -125,7 +134,7 @@ def uneven(name, results):
 def other_pair(name, results):
     """The other workload, at the largest token budget that must not run out of memory."""
     [workload] = {"sharegpt", "arxiv"} - {SHAPES[name].workload}
-    with serve(name, results, "--token-budget", 16384) as session:
+    with serve(name, results, token_budget=16384) as session:
         session.run("saturate", f"saturate on {workload}", workload=workload)
 
 
