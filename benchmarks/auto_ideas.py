@@ -11,6 +11,7 @@ from sangam.core.late_placement import LatePlacement
 from sangam.core.placement import Placement, Turn, Worker
 from sangam.core.room import USUAL_BLOCK
 from sangam.core.settings import Settings
+from sangam.core.state import RequestState
 from sangam.core.step_times import StepTimes
 from sangam.sim.setup import Setup
 
@@ -37,7 +38,12 @@ class PredictedFinish(Placement):
 
 
 class InTurn(LatePlacement):
-    oldest_first = False
+    place_in_line = Placement.place_in_line
+
+
+class OldestFirst(LatePlacement):
+    def place_in_line(self, request: int, ticket: int, state: RequestState) -> int:
+        return request
 
 
 def variant(placement: Callable[[StepTimes], Placement], splits: bool = True) -> dict[str, object]:
@@ -46,6 +52,7 @@ def variant(placement: Callable[[StepTimes], Placement], splits: bool = True) ->
 
 IDEAS = {
     "auto": variant(LatePlacement),
+    "a queue strictly by age": variant(OldestFirst),
     "a queue in the order of turns": variant(InTurn),
     "roles, with the paper's Router": variant(lambda _: Placement(Settings.overflow_threshold)),
     "no roles, predicted finish time": variant(PredictedFinish, splits=False),

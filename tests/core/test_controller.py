@@ -104,11 +104,22 @@ def test_prefills_wait_for_a_free_worker_and_the_oldest_request_goes_first():
     oldest = rig.submit(3000)
     rig.hand_off(oldest)
     newer = rig.submit_many(9)
-    assert rig.router.queued == 5
+    assert rig.router.queued == 7
     rig.commit(oldest, 1, left=True)
     rig.hand_off(newer[0])
     assert rig.workers_sent(Prefill, oldest) == [0, 0]
     assert rig.commands(Prefill, newer[-1]) == []
+
+
+def test_a_long_prompt_begins_behind_only_a_few_newer_and_shorter_ones():
+    rig = AutoRig("aa")
+    rig.router.assign(0, "prefill", 4096)
+    rig.submit_many(6)  # so that all the others queue
+    long, shorter = rig.submit(3000), [rig.submit(20) for _ in range(40)]
+    while rig.router.jobs:
+        rig.router.cancel(next(job.id for job in rig.router.jobs.values() if job.worker))
+    order = [command.request for _, command in rig.commands(Prefill)]
+    assert [request for request in order if request >= long] == [*shorter[:14], long, *shorter[14:]]
 
 
 def test_a_hand_off_with_a_receiver_outlives_a_change_of_both_roles():

@@ -8,6 +8,7 @@ import math
 
 from sangam.core.placement import Placement, Turn, Worker
 from sangam.core.room import USUAL_BLOCK
+from sangam.core.state import RequestState
 from sangam.core.step_times import StepTimes
 
 # In units of `StepTimes.free_rows`:
@@ -15,9 +16,9 @@ FULL_STEP = 4  # a step this large wastes little
 _HEAVY_PREFILL = 6
 # The decode rows that an overflow may hold up, in units of `StepTimes.free_decode_rows`:
 _STALLED_FOR_EACH_QUEUED = 0.75
-_MOST_STALLED = 1.3
+_MOST_STALLED = 1.7
 
-_MOST_SENT_AHEAD = 2
+_YIELDED_FOR_EACH_WORKER = 3  # places in the queue, each time that a prompt is e times as long
 
 
 def weight_of_prefill(rows: float, times: StepTimes) -> float:
@@ -26,18 +27,23 @@ def weight_of_prefill(rows: float, times: StepTimes) -> float:
 
 
 class LatePlacement(Placement):
-    oldest_first = True
-
     def __init__(self, times: StepTimes) -> None:
         super().__init__(math.inf)
         self._times = times
+
+    def place_in_line(self, request: int, ticket: int, state: RequestState) -> int:
+        """Oldest request first, but a long prompt begins behind a few newer and shorter ones."""
+        if state.passes:
+            return request
+        size = math.log1p(len(state.prompt) / self._times.free_rows)
+        return request + round(_YIELDED_FOR_EACH_WORKER * len(self.serving) * size)
 
     def for_prefill(self, turn: Turn) -> Worker | None:
         if turn.stays or not self.disaggregated:
             return self.for_whole_turn(turn.need, self.decode_side or self.serving)
         queue = turn.queued / len(self._prefill)
         may_stall = self._times.free_decode_rows * min(_STALLED_FOR_EACH_QUEUED * queue, _MOST_STALLED)
-        return self._least_disturbed(turn, may_stall) or self._to_send_ahead(turn, int(queue))
+        return self._least_disturbed(turn, may_stall)
 
     def _least_disturbed(self, turn: Turn, may_stall: float) -> Worker | None:
         """Of the workers that could start now. The longer the queue, the more decodes may be stalled."""
@@ -54,12 +60,6 @@ class LatePlacement(Placement):
             if harm < least:
                 best, least = worker, harm
         return best
-
-    def _to_send_ahead(self, turn: Turn, queue: int) -> Worker | None:
-        """With enough waiting for each, a prefill worker should not pause between two."""
-        most = min(queue, _MOST_SENT_AHEAD)
-        busy = [worker for worker in self._prefill if worker.prefills <= most and worker.has_room(turn.need)]
-        return min(busy, key=lambda worker: worker.outstanding, default=None)
 
     def _decode_load(self, worker: Worker) -> tuple[float, int]:
         return worker.decode_rows + self._wait_in_rows(worker), worker.held

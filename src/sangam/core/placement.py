@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from sangam.core.layout import Role
 from sangam.core.messages import Keep
 from sangam.core.room import Need, Room
+from sangam.core.state import RequestState
 
 Routing = Literal["least-loaded", "round-robin", "random"]
 
@@ -63,8 +64,6 @@ class Turn(NamedTuple):
 
 
 class Placement:
-    oldest_first = False  # whether the pending queue goes by a request's arrival, rather than its turn's
-
     def __init__(self, overflow_threshold: float, routing: Routing = "least-loaded", seed: int = 0) -> None:
         self._threshold = overflow_threshold
         self._routing = routing
@@ -82,6 +81,10 @@ class Placement:
     def disaggregated(self) -> bool:
         """When one side has no workers, the other takes its work as colocated workers do."""
         return bool(self._prefill and self.decode_side)
+
+    def place_in_line(self, request: int, ticket: int, state: RequestState) -> int:
+        """Lower goes first in the pending queue. Requests and tickets are numbered as they come."""
+        return ticket
 
     def for_prefill(self, turn: Turn) -> Worker | None:
         """None means that the request joins the pending queue."""

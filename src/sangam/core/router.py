@@ -276,8 +276,8 @@ class Router:
         job.rows = rows_on_arrival(job.state)
         job.stays = job.transfer_failed or is_resident(job.state)
         ticket = next(self._tickets)
-        place = job.id if self._placement.oldest_first else ticket
-        self._pending.add(job, (-ticket if at_head else place,), job.state.decoding.priority)
+        place = -ticket if at_head else self._placement.place_in_line(job.id, ticket, job.state)
+        self._pending.add(job, (place,), job.state.decoding.priority)
         self._set_waiting(job, True)
 
     def _replay(self, jobs: Iterable[Job]) -> None:
