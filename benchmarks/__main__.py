@@ -1,4 +1,4 @@
-"""Every GPU benchmark, printed beside its target and the card's limit. About 20 minutes on an H100."""
+"""Every GPU benchmark, printed beside its target and the card's limit. About 25 minutes on an H100."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 15 minutes of one core.
+"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 11 minutes of one core.
 
 Every fixed setting has a short run at each load, and the leaders a long one. The two with the lowest
 mean and the two with the lowest p99 then run every seed, as `auto` does.

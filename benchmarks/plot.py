@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from benchmarks.shapes import SHAPES
 
 TITLES = {"llada": "LLaDA-8B, ShareGPT", "dream": "Dream-7B, arXiv"}
+BASELINE_RATE = 1.0
 
 
 def main():
@@ -28,11 +29,13 @@ def main():
         rates, means, tails = zip(*points, strict=True)
         axes.plot(rates, means, "o-", label="mean")
         axes.plot(rates, tails, "s--", label="p99")
-        axes.plot(rates[0], SHAPES[name].baseline["open"], "kx", label="the paper's system, mean")
+        axes.plot(BASELINE_RATE, SHAPES[name].baseline["open"], "kx", label="the paper's system, mean")
         axes.set(title=title, xlabel="offered requests/s", ylabel="latency, s", ylim=0)
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.suptitle(f"{runs[0]['card']}, random weights, 64 requests a point", fontsize=10)
+    counts = [report["requests"] for report in reports]
+    method = f"random weights, {min(counts)} to {max(counts)} requests a point"
+    figure.suptitle(f"{runs[0]['card']}, {method}", fontsize=10)
     figure.savefig(arguments.output, dpi=110)
 
 
