@@ -62,7 +62,7 @@ def test_the_gain_of_batching_is_read_between_the_rates(batched_mean, holds):
     ("profile", "model", "workload", "token_budget", "measured"),
     [
         ("h100", "llada-8b", "arxiv", 16384, 1.782),
-        ("h100", "dream-7b", "sharegpt", 16384, 1.959),
+        ("h100", "dream-7b", "sharegpt", 16384, 1.957),
         ("paper", "llada-8b", "sharegpt", 1024, 1.09),
         ("paper", "dream-7b", "arxiv", 4096, 1.48),
     ],
@@ -71,6 +71,21 @@ def test_bundled_profiles_are_near_the_real_servers(profile, model, workload, to
     setup = Setup.choose(Settings(token_budget=token_budget, max_model_len=4480), profile, model, "2")
     report = simulate(setup, Load(LoadSettings(workload=workload)), math.inf)
     assert report.requests_per_s == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "workload", "rate", "requests", "measured"),
+    [
+        ("llada-8b", "sharegpt", 0.5, 24, 1.793),
+        ("llada-8b", "sharegpt", 1.55, 96, 4.879),
+        ("dream-7b", "arxiv", 0.6, 24, 1.174),
+        ("dream-7b", "arxiv", 1.9, 96, 4.726),
+    ],
+)
+def test_the_h100_profile_gives_the_real_mean_latency(model, workload, rate, requests, measured):
+    setup = Setup.choose(Settings(max_model_len=4480), "h100", model, "2")
+    report = simulate(setup, Load(LoadSettings(workload=workload, requests=requests)), rate)
+    assert report.latency_s.mean == pytest.approx(measured, rel=0.1)
 
 
 def test_stored_runs_are_used_only_for_the_same_experiment(tmp_path):
