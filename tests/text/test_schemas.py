@@ -126,6 +126,7 @@ def test_keys_are_invented_only_where_the_schema_asks_for_them():
         ({"if": {"type": "string"}, "then": False}, "if"),
         ({"type": "string", "format": "iri"}, "iri"),
         ({"type": "string", "pattern": "(?=a)b"}, "cannot be enforced"),
+        ({"$ref": "#"}, "cannot be enforced: no text can match it"),
         ({"propertyNames": {"maxLength": 1}}, "propertyNames"),
         (
             {"$schema": "http://json-schema.org/draft-07/schema#", "dependentRequired": {}},

@@ -33,7 +33,8 @@ def fault_of(grammar: str) -> str | None:
 
 def cause_of(matcher: LLMatcher) -> str:
     """The rest of llguidance's message quotes the whole grammar."""
-    return matcher.get_error().strip().partition("\n")[0][:300] or "it allows no token here"
+    cause = matcher.get_error().strip().partition("\n")[0][:300] or "it allows no token here"
+    return "no text can match it" if cause.startswith("NoExtension") else cause
 
 
 def _try(grammar: str) -> None:
