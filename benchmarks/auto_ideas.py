@@ -1,11 +1,30 @@
 """What each part of `--layout auto` is worth, and an idea that it does without. All simulated."""
 
 import math
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
-from benchmarks.auto import AUTO, GPUS, MIX_LOAD, WORKLOADS, Choice, Point, Runs, command_line, mix, poisson
+from msgspec import structs
+
+from benchmarks.auto import (
+    AUTO,
+    GPUS,
+    MIX_LOAD,
+    WORKLOADS,
+    Choice,
+    Point,
+    Runs,
+    command_line,
+    mix,
+    poisson,
+    replay,
+)
+from sangam.bench.load import Load, Request
+from sangam.bench.settings import LoadSettings
 from sangam.core import controller
 from sangam.core.late_placement import LatePlacement
 from sangam.core.placement import Placement, Turn, Worker
@@ -16,6 +35,8 @@ from sangam.core.step_times import StepTimes
 from sangam.sim.setup import Setup
 
 DECODES_IN_A_BLOCK = 15
+SLOW_ROUND_TRIP_S = 0.003
+FIXED = Choice("8C", 8192), Choice("5P3C", 8192)
 
 
 class PredictedFinish(Placement):
@@ -59,20 +80,33 @@ IDEAS = {
 }
 
 
+def shuffled(load: Load, rate: float, seed: int, count: int) -> list[Request]:
+    """The trace's arrivals with its lengths in another order, so that other requests make the tail."""
+    requests = load.requests(rate)
+    lengths = random.Random(seed).sample(requests, len(requests))
+    return [replace(one, arrival_s=other.arrival_s) for one, other in zip(lengths, requests, strict=True)]
+
+
+def points(setup: Setup, runs: Runs, azure: Path) -> Iterator[Point]:
+    chat, arxiv = (runs.capacity(Point(setup, name, partial(poisson, name, math.inf))) for name in WORKLOADS)
+    yield Point(setup, f"mix {MIX_LOAD:.0%}", partial(mix, [MIX_LOAD * chat, MIX_LOAD * arxiv]))
+    yield Point(setup, "arxiv 90%", partial(poisson, "arxiv", 0.9 * arxiv))
+    slow = replace(setup, profile=structs.replace(setup.profile, round_trip_s=SLOW_ROUND_TRIP_S))
+    yield Point(slow, "sharegpt 90% with a slow Router", partial(poisson, "sharegpt", 0.9 * chat))
+    if azure.exists():
+        trace = Load(LoadSettings(trace=azure, requests=2000))
+        most = runs.capacity(Point(setup, "", partial(replay, trace, math.inf)))
+        yield Point(setup, "azure 50%, lengths shuffled", partial(shuffled, trace, 0.5 * most))
+
+
 def main() -> None:
     arguments = command_line(__doc__)
     runs = Runs(arguments.cache, arguments.seeds)
     for model in arguments.models:
         setup = Setup.choose(Settings(gpus=GPUS), arguments.profile, model)
-        capacities = [
-            runs.capacity(Point(setup, name, partial(poisson, name, math.inf))) for name in WORKLOADS
-        ]
-        for point in (
-            Point(setup, f"mix {MIX_LOAD:.0%}", partial(mix, [MIX_LOAD * most for most in capacities])),
-            Point(setup, "arxiv 90%", partial(poisson, "arxiv", 0.9 * capacities[1])),
-        ):
+        for point in points(setup, runs, arguments.azure):
             print(f"\n{model}, {point.name}, simulated: mean and p99")
-            results = {"8C τ=8192": runs.over_seeds(point, Choice("8C", 8192))}
+            results = {str(choice): runs.over_seeds(point, choice) for choice in FIXED}
             for name, changes in IDEAS.items():
                 with mock.patch.multiple(controller, **changes):
                     results[name] = runs.over_seeds(point, AUTO)

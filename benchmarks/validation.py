@@ -63,11 +63,15 @@ def main():
     arguments = parser.parse_args()
     if arguments.record:
         lines = ",\n".join(json.dumps(run._asdict()) for run in runs_in(arguments.record))
+        if not lines:
+            parser.error(f"{arguments.record} has no run of the parts exact, curve or other_pair")
         arguments.runs.write_text(f'{{"version": 1, "runs": [\n{lines}\n]}}\n')
+    if not (runs := [Run(**fields) for fields in json.loads(arguments.runs.read_text())["runs"]]):
+        parser.error(f"{arguments.runs} has no runs")
 
     print("| Model | Run | Figure | Server | Simulator | Error |\n|---|---|---|---|---|---|")
     worst = 0.0
-    for run in (Run(**fields) for fields in json.loads(arguments.runs.read_text())["runs"]):
+    for run in runs:
         setup = Setup.choose(Settings(), arguments.profile, run.model, tokens_per_pass="2")
         predicted = predict(setup.profile, run)
         for figure, measured in run.measured.items():
