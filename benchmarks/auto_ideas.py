@@ -10,21 +10,8 @@ from unittest import mock
 
 from msgspec import structs
 
-from benchmarks.auto import (
-    AUTO,
-    GPUS,
-    MIX_LOAD,
-    WORKLOADS,
-    Choice,
-    Point,
-    Runs,
-    command_line,
-    mix,
-    poisson,
-    replay,
-)
-from sangam.bench.load import Load, Request
-from sangam.bench.settings import LoadSettings
+from benchmarks.auto import AUTO, GPUS, Choice, Point, Runs, command_line, points
+from sangam.bench.load import Request
 from sangam.core import controller
 from sangam.core.late_placement import LatePlacement
 from sangam.core.placement import Placement, Turn, Worker
@@ -80,23 +67,22 @@ IDEAS = {
 }
 
 
-def shuffled(load: Load, rate: float, seed: int, count: int) -> list[Request]:
-    """The trace's arrivals with its lengths in another order, so that other requests make the tail."""
-    requests = load.requests(rate)
+def shuffled(point: Point, seed: int, count: int) -> list[Request]:
+    """Its arrivals with its lengths in another order, so that other requests make the tail."""
+    requests = point.requests(seed, count)
     lengths = random.Random(seed).sample(requests, len(requests))
     return [replace(one, arrival_s=other.arrival_s) for one, other in zip(lengths, requests, strict=True)]
 
 
-def points(setup: Setup, runs: Runs, azure: Path) -> Iterator[Point]:
-    chat, arxiv = (runs.capacity(Point(setup, name, partial(poisson, name, math.inf))) for name in WORKLOADS)
-    yield Point(setup, f"mix {MIX_LOAD:.0%}", partial(mix, [MIX_LOAD * chat, MIX_LOAD * arxiv]))
-    yield Point(setup, "arxiv 90%", partial(poisson, "arxiv", 0.9 * arxiv))
+def telling_points(setup: Setup, runs: Runs, azure: Path) -> Iterator[Point]:
+    steady, shifting, _ = points(setup, runs, azure)
+    named = {point.name.partition(" (")[0]: point for point in steady + shifting}
+    yield named["mix 75%"]
+    yield named["arxiv 90%"]
     slow = replace(setup, profile=structs.replace(setup.profile, round_trip_s=SLOW_ROUND_TRIP_S))
-    yield Point(slow, "sharegpt 90% with a slow Router", partial(poisson, "sharegpt", 0.9 * chat))
-    if azure.exists():
-        trace = Load(LoadSettings(trace=azure, requests=2000))
-        most = runs.capacity(Point(setup, "", partial(replay, trace, math.inf)))
-        yield Point(setup, "azure 50%, lengths shuffled", partial(shuffled, trace, 0.5 * most))
+    yield Point(slow, "sharegpt 90% with a slow Router", named["sharegpt 90%"].requests)
+    if bursty := named.get("azure 50%"):
+        yield Point(setup, "azure 50%, lengths shuffled", partial(shuffled, bursty))
 
 
 def main() -> None:
@@ -104,7 +90,7 @@ def main() -> None:
     runs = Runs(arguments.cache, arguments.seeds)
     for model in arguments.models:
         setup = Setup.choose(Settings(gpus=GPUS), arguments.profile, model)
-        for point in points(setup, runs, arguments.azure):
+        for point in telling_points(setup, runs, arguments.azure):
             print(f"\n{model}, {point.name}, simulated: mean and p99")
             results = {str(choice): runs.over_seeds(point, choice) for choice in FIXED}
             for name, changes in IDEAS.items():
