@@ -12,7 +12,13 @@ from typing import Self
 from servers import PATIENCE_S, environment
 
 # Opening a terminal makes it the session's own, so that Ctrl-C sends a signal.
-_ADOPT = "import os, sys; os.close(os.open(os.ttyname(0), os.O_RDWR)); os.execv(sys.argv[1], sys.argv[1:])"
+# Tests that run as a background job inherit that signal ignored, so it is restored.
+_ADOPT = """
+import os, signal, sys
+os.close(os.open(os.ttyname(0), os.O_RDWR))
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\r")
 
 
