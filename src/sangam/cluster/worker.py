@@ -32,7 +32,7 @@ _PR_SET_PDEATHSIG = 1
 
 class Worker:
     def __init__(self, options: WorkerOptions, token: str, uplink: Uplink) -> None:
-        gc.disable()  # until `run`: importing torch would set off many full collections
+        gc.disable()  # importing torch would set off many full collections
         # Imported only now, so that a refusal or the server's death is noticed without waiting for torch.
         import torch
 
@@ -40,6 +40,8 @@ class Worker:
         from sangam.engine.loop import WorkerLoop
         from sangam.engine.startup import load
 
+        gc.freeze()
+        gc.enable()
         if options.threads is not None:
             torch.set_num_threads(options.threads)
         self._uplink = uplink
@@ -71,7 +73,6 @@ class Worker:
 
     def run(self) -> None:
         gc.freeze()  # a full collection over torch's objects would stall a step
-        gc.enable()
         sys.setswitchinterval(0.0005)  # the loop and the I/O threads must not keep each other waiting
         self._uplink.heartbeat, self._uplink.on_message = self._heartbeat, self._receive
         self._uplink.send([self._ready])
