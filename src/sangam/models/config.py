@@ -59,6 +59,8 @@ def spec_from_config(
         unrotated_size=head_size - rotary_size,
         mask_id=_mask_id(config, family, find_mask),
         eos_ids=(eos,) if isinstance(eos, int) else eos or (),
+        method=family.method,
+        edit_tokens=None,
         gating=gating,
         expert_size=facts.read("expert_size") if gating else 0,
         expert_layers=layers - dense_layers,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from sangam.core.request.decoding import MethodName
 from sangam.models.spec import NO_MASK
 
 # For each fact about a model, the keys of config.json that may state it. The first that is set wins.
@@ -71,6 +72,7 @@ class Family:
     # size of its causal blocks, or None for full attention. The first is assumed.
     block_by_name: Mapping[str, int | None] = field(default_factory=dict)
     block_pattern: str | None = None  # finds the block size in the name, where config.json has none
+    method: MethodName = "unmask"
     mask_id: int  # as published; config.json and the tokenizer come first
     mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
     end_of_turn_tokens: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>")  # no config need name them

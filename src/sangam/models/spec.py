@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sangam.core.request.decoding import MethodName
 from sangam.kernels.experts.gating import Gating
 from sangam.models.quantization.config import QuantizationConfig
 from sangam.models.rope import RopeScaling
@@ -35,6 +36,10 @@ class ModelSpec:
     # Block-causal attention: a position sees its own block, counted from position 0, and all earlier ones.
     causal_block: int | None = None  # None is full attention
     sub_block: int | None = None  # a block's parts of this size are finished from left to right
+    method: MethodName = "unmask"  # how it is decoded, unless a request says otherwise
+    block_length: int | None = None  # where blocks are not those of `causal_block`, but begin anywhere
+    edit_tokens: tuple[int, int] | None = None  # LLaDA2.2's DELETE and SPLIT
+    logit_cap: float = 0.0  # the sampler takes cap * tanh(logit / cap); 0 is no cap
     gating: Gating | None = None  # None is a model without experts
     expert_size: int = 0
     expert_layers: int = 0  # how many of the last layers have experts in place of a dense MLP

@@ -6,6 +6,7 @@ from typing import Literal
 Cache = Literal["dual", "prefix", "none", "dkv"]
 Schedule = Literal["even", "time"]
 Confidence = Literal["probability", "entropy", "margin", "random"]
+MethodName = Literal["unmask", "edit", "denoise", "seeded", "speculate"]
 FinishReason = Literal["stop", "length"]
 
 

@@ -19,6 +19,8 @@ class Pass:
     candidates: list[int]  # the canvas offsets that it may commit; none if it only writes KV
     commit: Commit
     rebuilds: bool = False  # it repeats pass 0 on the initial canvas, only to get the prompt's KV
+    open_from: int | None = None  # rows from this position on see all `keys`, even in a causal model
+    conditioned: bool = False  # its open rows take in the soft embeddings of the pass before
 
 
 @dataclass(frozen=True)
