@@ -12,7 +12,7 @@ import pytest
 
 from sangam.bench.trace import Row, read_trace
 from sangam.core.errors import ConfigError
-from sangam.models.checkpoint import DEMO_FOLDER
+from sangam.models.locations import DEMO_FOLDER
 from sangam.text.tokenizer import Tokenizer
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "traces"

@@ -10,7 +10,7 @@ from servers import PATIENCE_S, SANGAM, environment
 
 import sangam
 from sangam import LLM, SamplingParams
-from sangam.models.checkpoint import DEMO_FOLDER
+from sangam.models.locations import DEMO_FOLDER
 from training import held_out, world
 
 ANIMALS = {animal.animal: animal for animal in world.ANIMALS}

@@ -8,7 +8,8 @@ from click.testing import CliRunner
 from plain_model import PlainModel
 
 from sangam.core.settings import Settings
-from sangam.models.checkpoint import DEMO_FOLDER, open_checkpoint
+from sangam.models.checkpoint import open_checkpoint
+from sangam.models.locations import DEMO_FOLDER
 from sangam.prepare.chats import turns_of
 from sangam.text.chat import PLAIN_CHAT
 from sangam.text.tokenizer import Tokenizer

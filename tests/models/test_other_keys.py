@@ -10,9 +10,10 @@ from models.tiny import SIZES, TINY
 
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
-from sangam.models.checkpoint import DEMO_FOLDER, open_checkpoint
+from sangam.models.checkpoint import open_checkpoint
 from sangam.models.config import spec_from_config
 from sangam.models.families import FAMILIES
+from sangam.models.locations import DEMO_FOLDER
 from sangam.models.other_keys import unknown_keys
 
 DATA = Path(__file__).parents[1] / "data"

@@ -192,7 +192,8 @@ def _token_counter(model: str | None) -> Callable[[str], int]:
     if model is None:
         return lambda text: math.ceil(len(text.encode()) / 4)
     from sangam.core.settings import Settings
-    from sangam.models.checkpoint import names_a_folder, open_checkpoint
+    from sangam.models.checkpoint import open_checkpoint
+    from sangam.models.locations import names_a_folder
     from sangam.text.tokenizer import Tokenizer
 
     try:

@@ -9,17 +9,16 @@ from dataclasses import fields, replace
 from sangam.cluster.messages import Welcome
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
-from sangam.models.checkpoint import (
-    Checkpoint,
-    MergedAdapter,
+from sangam.models.checkpoint import Checkpoint, MergedAdapter
+from sangam.models.config import read_config, spec_from_config
+from sangam.models.hub import download_description
+from sangam.models.locations import (
     TokenizerSource,
     fetch_weights,
     find_folder,
     find_tokenizer,
     names_a_folder,
 )
-from sangam.models.config import read_config, spec_from_config
-from sangam.models.hub import download_description
 from sangam.models.lora.adapter import Adapter, read_adapter
 from sangam.models.lora.sources import AdapterSource, find_adapter, holds_adapter, holds_base
 from sangam.models.spec import ModelSpec

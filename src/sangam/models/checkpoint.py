@@ -1,7 +1,6 @@
-"""Finds a model's files, on disk or on the hub, and reads its description. Needs no torch."""
+"""Reads the description of the model that is to be served, with its adapters. Needs no torch."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,25 +15,16 @@ from sangam.models.families import FAMILIES, Family
 from sangam.models.files import has_tokenizer, read_template_file
 from sangam.models.headers import locate_tensors, same_bytes
 from sangam.models.hints import causal_block, find_mask_id
-from sangam.models.hub import download_description, download_weights
+from sangam.models.locations import TokenizerSource, fetch_weights, find_base, find_folder, find_tokenizer
 from sangam.models.lora.adapter import Adapter, read_adapter
-from sangam.models.lora.config import ADAPTER_CONFIG
-from sangam.models.lora.sources import base_named_by, find_adapter, holds_adapter, holds_base
+from sangam.models.lora.sources import find_adapter, holds_adapter
 from sangam.models.other_keys import unknown_keys
 from sangam.models.sharding import shard_of
 from sangam.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-DEMO_FOLDER = Path(__file__).resolve().parents[1] / "data" / "demo"
 DEFAULT_MAX_MODEL_LEN = 4096
-
-
-class TokenizerSource(NamedTuple):
-    """Where a tokenizer is that does not come with the model."""
-
-    folder: Path
-    commit: str | None  # if it is from the hub
 
 
 class MergedAdapter(NamedTuple):
@@ -81,26 +71,17 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     own_source, own_folder = None, None
     if holds_adapter(folder):
         own_source, own_folder = find_adapter(settings.model, commit)
-        settings, folder, commit = _find_base(settings, folder, commit)
+        settings, folder, commit = find_base(settings, folder, commit)
     # The config comes first, so that an unsupported model is refused before gigabytes arrive.
     config = read_config(folder)
     spec = spec_from_config(
         config, partial(find_mask_id, _tokenizer_folder(tokenizer, own_folder, folder), warn=warn)
     )
-    if warn and (unknown := unknown_keys(config, spec)):
-        logger.warning(
-            "config.json has keys that Sangam does not know, and ignores: %s. If the model's own code uses "
-            "them, replies may be wrong.",
-            ", ".join(unknown),
-        )
+    if warn:
+        _warn_of_unknown_keys(config, spec)
     block = causal_block(spec, config, folder, settings.attention, warn, own_folder)
     spec = replace(spec, causal_block=block)
-    shard_of(spec, 0, settings.tensor_parallel_size)  # refuses a size that does not divide the model
-    if spec.quantization and settings.quantization not in (None, spec.quantization.nearest):
-        raise ConfigError(
-            f"--quantization {settings.quantization} cannot apply to a checkpoint that is already quantized "
-            f"({spec.quantization.packing}, {spec.quantization.nearest}); leave the flag out"
-        )
+    _check_flags(settings, spec)
     fetch_weights(settings, commit)
     if settings.load_format != "dummy":
         spec = _as_stored(spec, config, folder, warn)
@@ -114,6 +95,31 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
         with _about_adapter(name):
             adapters[name] = read_adapter(*place, spec, warn)
             adapters[name].require_unmerged(spec)
+    max_model_len = _max_model_len(settings, spec, warn)
+    return Checkpoint(
+        folder.resolve(), spec, max_model_len, commit, None, tokenizer, chat_template, merged, adapters
+    )
+
+
+def _warn_of_unknown_keys(config: Mapping[str, Any], spec: ModelSpec) -> None:
+    if unknown := unknown_keys(config, spec):
+        logger.warning(
+            "config.json has keys that Sangam does not know, and ignores: %s. If the model's own code uses "
+            "them, replies may be wrong.",
+            ", ".join(unknown),
+        )
+
+
+def _check_flags(settings: Settings, spec: ModelSpec) -> None:
+    shard_of(spec, 0, settings.tensor_parallel_size)  # refuses a size that does not divide the model
+    if spec.quantization and settings.quantization not in (None, spec.quantization.nearest):
+        raise ConfigError(
+            f"--quantization {settings.quantization} cannot apply to a checkpoint that is already quantized "
+            f"({spec.quantization.packing}, {spec.quantization.nearest}); leave the flag out"
+        )
+
+
+def _max_model_len(settings: Settings, spec: ModelSpec, warn: bool) -> int:
     max_model_len = settings.max_model_len or min(spec.max_positions, DEFAULT_MAX_MODEL_LEN)
     trained = min(spec.max_positions, FAMILIES[spec.architecture].trained_length or spec.max_positions)
     if warn and max_model_len > trained:
@@ -123,61 +129,7 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
             max_model_len,
             trained,
         )
-    return Checkpoint(
-        folder.resolve(), spec, max_model_len, commit, None, tokenizer, chat_template, merged, adapters
-    )
-
-
-def find_folder(settings: Settings) -> tuple[Path, str | None]:
-    """The model's folder, and its commit if it is from the hub. All but the weights is then in the folder."""
-    folder = DEMO_FOLDER if settings.model == "demo" else Path(os.path.expanduser(settings.model))
-    if os.path.isdir(folder):
-        return folder, None
-    folder = download_description(
-        settings.model, settings.revision, settings.tokenizer in (None, settings.model)
-    )
-    return folder, folder.name
-
-
-def find_tokenizer(name: str, commit: str | None = None) -> TokenizerSource:
-    """Find the folder or hub id that --tokenizer names. No weights are downloaded."""
-    try:
-        folder, commit = find_folder(Settings(model=name, revision=commit))
-    except ConfigError as error:
-        raise ConfigError(f"--tokenizer: {str(error).removeprefix('the model ')}") from None
-    if not has_tokenizer(folder):
-        raise ConfigError(f"--tokenizer: {name} has neither tokenizer.json nor vocab.json with merges.txt")
-    return TokenizerSource(folder.resolve(), commit)
-
-
-def fetch_weights(settings: Settings, commit: str | None) -> None:
-    """Download a hub model's weights by commit, since the branch may have moved on by now."""
-    if commit is not None and settings.load_format != "dummy":
-        download_weights(settings.model, commit)
-
-
-def names_a_folder(model: str) -> bool:
-    """Whether `model` is a local path. `demo` is the bundled model, even if a folder has that name."""
-    return model != "demo" and os.path.isdir(model)
-
-
-def _find_base(settings: Settings, folder: Path, commit: str | None) -> tuple[Settings, Path, str | None]:
-    """`find_folder` for the base of the adapter in `folder`, with settings that name that base."""
-    if (folder / "config.json").exists():
-        fetch_weights(settings, commit)
-        if holds_base(folder, settings.load_format == "dummy"):
-            return settings, folder, commit
-    try:
-        model, revision = base_named_by(folder)
-        base, commit = find_folder(settings := replace(settings, model=model, revision=revision))
-        if holds_adapter(base):
-            raise ConfigError(f"{model} is an adapter too")
-    except ConfigError as error:
-        raise ConfigError(
-            f"the base_model_name_or_path in {folder / ADAPTER_CONFIG} cannot be used: {error}; correct it, "
-            "or serve the base with --lora-modules"
-        ) from None
-    return settings, base, commit
+    return max_model_len
 
 
 def _log_merge(merged: MergedAdapter) -> None:

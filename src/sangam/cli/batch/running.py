@@ -19,8 +19,8 @@ from sangam.async_llm import AsyncLLM
 from sangam.cli.batch.reading import BatchFile, BatchLine
 from sangam.cli.batch.results import ID_PREFIX, Result, Results
 from sangam.core.errors import ConfigError, OverloadedError, SangamError, UnavailableError, UnknownModelError
-from sangam.models.checkpoint import names_a_folder
 from sangam.models.files import read_template_file
+from sangam.models.locations import names_a_folder
 from sangam.models.lora.sources import find_adapter, holds_adapter
 from sangam.protocol.answering import start_answer
 from sangam.protocol.errors import describe
