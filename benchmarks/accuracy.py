@@ -94,7 +94,7 @@ def pretrained_logit_error():
         kernels = Kernels()
         kernels.attention = causal_attention
         model = Transformer(weights, kernels, len(ids), len(ids))
-        return all_logits(Runner(model, pool, capacity, spec.vocab_size, grammars=None), ids)
+        return all_logits(Runner(model, [pool], capacity, spec.vocab_size, grammars=None), ids)
 
     exact = logits(torch.float32)
     print(f"{PRETRAINED} on {len(ids)} tokens of the licence, against float32")

@@ -40,7 +40,7 @@ def step_cost(spec, batch: int, waiting: int) -> tuple[float, float]:
     scheduler.handle(Keep("all"))
     for request in range(batch + waiting):
         scheduler.handle(Prefill(request, 0, RequestState.begin(PROMPT, DECODING)))
-    slots, kernels = SlotTables(torch.empty(0, 2, 0, 0, capacity.page_size, 0), capacity), TilingOnly(spec)
+    slots, kernels = SlotTables([torch.empty(0, 2, 0, 0, capacity.page_size, 0)], capacity), TilingOnly(spec)
     tables = {}  # as with CUDA graphs, one pair for each padded size
 
     times, passes = [], []

@@ -154,7 +154,7 @@ def all_logits(runner, ids, adapter=0):
     head = HeadInputs(len(ids), 1, model.kernels, slots, replace(model.spec, shifted=False), adapter)
     trunk.fill(step)
     head.fill(step)
-    model.trunk(slots.tokens, trunk.rows, slots.kv)
+    model.trunk(slots.tokens, trunk.rows, slots.kv_groups)
     states = model.head(head.trunk_rows, head.attention, slots.kv, head.adapters)
     parts = []
     for start in range(0, len(states), 256):

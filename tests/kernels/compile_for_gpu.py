@@ -72,7 +72,7 @@ def trace_a_step(name, capability, quantization=None):
     weights = Weights(spec, torch.bfloat16, CPU, formats_at_load(spec, quantization))
     model = Transformer(weights, kernels, capacity.step_rows, 1024)
     pool = torch.empty(2, 2, 8, spec.kv_heads, 128, spec.head_size, dtype=torch.bfloat16)
-    runner = Runner(model, pool, capacity, spec.vocab_size - 100, grammars=None)
+    runner = Runner(model, [pool], capacity, spec.vocab_size - 100, grammars=None)
     runner.launch(runner._example(1024))
     runner.launch(runner._example(2, replace(runner._example(2).new_sequences[0].decoding, min_tokens=1)))
     pages = torch.zeros(1, dtype=torch.int32)

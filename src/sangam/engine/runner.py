@@ -56,17 +56,22 @@ class PendingResult:
 
 class Runner:
     def __init__(
-        self, model: Transformer, pool: Tensor, capacity: Capacity, token_limit: int, grammars: Grammars
+        self,
+        model: Transformer,
+        pools: list[Tensor],
+        capacity: Capacity,
+        token_limit: int,
+        grammars: Grammars,
     ) -> None:
         self.model = model
-        self.slots = slots = SlotTables(pool, capacity)
+        self.slots = slots = SlotTables(pools, capacity)
         self._capacity = capacity
         self._token_limit = token_limit
         self._processor = LogitsProcessor(model.kernels, slots, model.spec.mask_id, token_limit, grammars)
         self._processed: Sequence[ProcessedPass] = ()
         self._after_kv: Callable[[int], None] | None = None
         self._choice, self._committed = (slots.tokens.new_empty(capacity.step_rows) for _ in range(2))
-        self._confidence = torch.empty(capacity.step_rows, dtype=torch.float32, device=pool.device)
+        self._confidence = torch.empty(capacity.step_rows, dtype=torch.float32, device=pools[0].device)
         # Steps with adapters have graphs of their own, so that the others run just as they would without any.
         self._plain = self._new_parts(0)
         self._adapted = self._new_parts(model.adapted.count) if model.adapted else None
@@ -148,7 +153,7 @@ class Runner:
         return Step({0: PassBuilder(self.model.spec.shifted).next_pass(state)}, [seq])
 
     def _run_trunk(self, inputs: TrunkInputs) -> None:
-        self.model.trunk(self.slots.tokens, inputs.rows, self.slots.kv, self._after_kv)
+        self.model.trunk(self.slots.tokens, inputs.rows, self.slots.kv_groups, self._after_kv)
 
     def _run_head(self, inputs: HeadInputs) -> None:
         model = self.model

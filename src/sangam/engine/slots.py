@@ -3,7 +3,7 @@
 They are on the device, where the sampler commits tokens, so a step can be queued before the last has ended.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -17,14 +17,18 @@ from sangam.kernels.attention.tables import PagedKV
 
 
 class SlotTables:
-    def __init__(self, pool: Tensor, capacity: Capacity) -> None:
+    def __init__(self, pools: Sequence[Tensor], capacity: Capacity) -> None:
+        """There is a pool for each of `ModelSpec.kv_groups`."""
+
         def table(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=pool.device)
+            return torch.zeros(shape, dtype=torch.int32, device=pools[0].device)
 
         self.stride = capacity.max_length
         self.always_masked = capacity.slots * self.stride  # an index of `tokens` that belongs to no slot
         self.tokens = table(self.always_masked + 1).fill_(MASKED)
-        self.kv = PagedKV(pool, table(capacity.slots, capacity.pages_for(capacity.max_length)))
+        page_table = table(capacity.slots, capacity.pages_for(capacity.max_length))
+        self.kv_groups = [PagedKV(pool, page_table) for pool in pools]
+        self.kv = self.kv_groups[0]  # of the layers that see every key
         self.positions = np.arange(self.stride, dtype=np.int32)  # a slice of this is cheaper than an arange
         # On the host, by slot:
         self.sequences: dict[int, NewSequence] = {}  # as they arrived: only `tokens` has the later commits

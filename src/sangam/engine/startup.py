@@ -73,8 +73,8 @@ def load(
             activation_bytes(spec, rows, dtype, sharded=group is not None)
             + (planned.step_bytes(rows) if planned else 0)
         ),
-        kv_token_bytes=2 * spec.layers * spec.kv_size * dtype.itemsize,
-        most_tokens=_MAX_POOL_ROWS // (2 * spec.layers * spec.kv_heads),
+        kv_token_bytes=sum(one.token_size for one in spec.kv_groups) * dtype.itemsize,
+        most_tokens=_MAX_POOL_ROWS // max(one.token_size // one.head_size for one in spec.kv_groups),
     )
     if group is not None:
         capacity = replace(
@@ -84,10 +84,11 @@ def load(
     try:
         weights = Weights(checkpoint.spec, dtype, device, formats, rank, ranks)
         # The pool is claimed first: loading takes long enough for another process to take the memory.
-        shape = (spec.layers, 2, capacity.pages, spec.kv_heads, settings.page_size, spec.head_size)
+        shapes = [one.pool_shape(capacity.pages, settings.page_size) for one in spec.kv_groups]
         kernels = kernels or select_kernels(spec.heads, spec.kv_heads, spec.head_size, dtype, device)
         # Triton kernels read whole tiles, so unwritten KV must be finite. On a CPU, untouched pages are free.
-        pool = (torch.zeros if kernels.capturable else torch.empty)(shape, dtype=dtype, device=device)
+        allocate = torch.zeros if kernels.capturable else torch.empty
+        pools = [allocate(shape, dtype=dtype, device=device) for shape in shapes]
         adapters = AdapterWeights(served, checkpoint.spec, dtype, device, rank, ranks) if served else None
         model = Transformer(weights, kernels, capacity.step_rows, capacity.max_length, group, adapters)
         if adapters:
@@ -104,7 +105,7 @@ def load(
             torch.cuda.empty_cache()  # the temporary tensors of loading
         loaded_at = time.monotonic()
         grammars = Grammars(lambda: load_vocabulary(checkpoint))
-        runner = Runner(model, pool, capacity, token_limit, grammars)
+        runner = Runner(model, pools, capacity, token_limit, grammars)
         runner.warm_up(not settings.enforce_eager and (group is None or group.capturable), progress)
     except torch.OutOfMemoryError:
         raise ConfigError(

@@ -61,6 +61,7 @@ def spec_from_config(
         eos_ids=(eos,) if isinstance(eos, int) else eos or (),
         method=family.method,
         edit_tokens=None,
+        sliding=None,
         gating=gating,
         expert_size=facts.read("expert_size") if gating else 0,
         expert_layers=layers - dense_layers,

@@ -10,6 +10,24 @@ from sangam.models.rope import RopeScaling
 NO_MASK = -1  # the `mask_id` of an ordinary causal model, which never runs a masked row
 
 
+@dataclass(frozen=True)
+class KVGroup:
+    """Layers whose KV has one shape and one lifetime. They share a pool, in the order of `layers`."""
+
+    layers: tuple[int, ...]
+    kv_heads: int
+    head_size: int
+    window: int | None = None  # a causal row sees this many keys, its own included; None is all of them
+
+    @property
+    def token_size(self) -> int:
+        """The number of values that the pool holds for one token."""
+        return 2 * len(self.layers) * self.kv_heads * self.head_size
+
+    def pool_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
+        return len(self.layers), 2, pages, self.kv_heads, page_size, self.head_size
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     architecture: str  # the key of its family
@@ -20,6 +38,7 @@ class ModelSpec:
     heads: int
     kv_heads: int
     head_size: int
+    sliding: KVGroup | None = None  # layers with a window; the two sizes above are then those of the others
     norm_eps: float
     rope_theta: float
     rope_scaling: RopeScaling | None = None
@@ -44,6 +63,14 @@ class ModelSpec:
     expert_size: int = 0
     expert_layers: int = 0  # how many of the last layers have experts in place of a dense MLP
     quantization: QuantizationConfig | None = None  # how the checkpoint stores its matrices
+
+    @property
+    def kv_groups(self) -> tuple[KVGroup, ...]:
+        """The layers that see every key, the last layer among them, and then any that have a window."""
+        windowed = self.sliding.layers if self.sliding else ()
+        layers = tuple(layer for layer in range(self.layers) if layer not in windowed)
+        full = KVGroup(layers, self.kv_heads, self.head_size)
+        return (full, self.sliding) if self.sliding else (full,)
 
     @property
     def query_size(self) -> int:

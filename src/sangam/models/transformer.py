@@ -4,7 +4,7 @@ The forward has two parts. The *trunk* runs every row as far as writing the last
 runs the rest of that layer, only for the rows whose logits the sampler needs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -69,10 +69,15 @@ class Transformer:
         )
 
     def trunk(
-        self, tokens: Tensor, rows: TrunkRows, kv: PagedKV, after_kv: Callable[[int], None] | None = None
+        self,
+        tokens: Tensor,
+        rows: TrunkRows,
+        kv_groups: Sequence[PagedKV],
+        after_kv: Callable[[int], None] | None = None,
     ) -> None:
         """`after_kv` is called with each layer's number once that layer's KV write has been launched."""
         spec, kernels, space, count = self.spec, self.kernels, self._space, len(rows.position)
+        [kv] = kv_groups
         hidden, qkv = space.view("hidden", count, spec.hidden_size), space.view("qkv", count, spec.qkv_size)
         if self.has_vocabulary:
             kernels.embed(tokens, rows.token_index, self._weights.embedding, max(spec.mask_id, 0), hidden)
