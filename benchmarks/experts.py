@@ -40,7 +40,7 @@ def limit(spec, experts, x):
 def measure(spec, kernels, experts, x):
     pairs, scratch = len(x) * spec.gating.per_row, ExpertScratch.new(spec.gating, len(x), x.device)
     buffers = randn(pairs, spec.expert_size), randn(pairs, spec.hidden_size), torch.zeros_like(x)
-    return microseconds(lambda _: kernels.add_experts(x, experts, scratch, *buffers), layers=4)
+    return microseconds(lambda _: kernels.mix_experts(x, x, experts, scratch, *buffers, "add"), layers=4)
 
 
 def main():

@@ -13,13 +13,13 @@ from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.select import select_kernels
 
 SCHEMES = AT_LOAD | {"nvfp4": Scheme("fp4", 16, torch.float8_e4m3fn), "block-fp8": Scheme("fp8", 128)}
-PRODUCTS = {"gated": (24576, 4096), "add": (4096, 12288)}
+PRODUCTS = {"silu": (24576, 4096), "add": (4096, 12288)}
 COPIES = 4  # of the weights, so that they are not read from the L2 cache
 
 
 def measure(kernels, scheme, rows, epilogue):
-    outputs, inputs = PRODUCTS.get(epilogue, PRODUCTS["gated"])
-    x, out = randn(rows, inputs), randn(rows, outputs // 2 if epilogue == "gated" else outputs)
+    outputs, inputs = PRODUCTS.get(epilogue, PRODUCTS["silu"])
+    x, out = randn(rows, inputs), randn(rows, outputs // 2 if epilogue == "silu" else outputs)
     if scheme is None:
         dense, wide = [randn(outputs, inputs) for _ in range(COPIES)], randn(rows, outputs)
         return microseconds(lambda copy: torch.mm(x, dense[copy].T, out=wide), layers=COPIES)

@@ -85,7 +85,9 @@ def trace_the_experts(name, capability):
     layer = Weights(spec, torch.bfloat16, CPU).layers[-1]
     x, index = torch.empty(8192, spec.hidden_size, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
     for rows in (32, 512, 8192):
-        kernels.add_experts(x[:rows], layer.mlp.experts, ExpertScratch.new(spec.gating, rows, CPU), x, x, x)
+        kernels.mix_experts(
+            x[:rows], x, layer.mlp.experts, ExpertScratch.new(spec.gating, rows, CPU), x, x, x, "add"
+        )
     kv = PagedKV(x.new_empty(1, 2, 1, spec.kv_heads, 128, spec.head_size), index)
     cos_sin = x.new_empty(1, spec.head_size - spec.unrotated_size)
     kernels.rope_and_store(x.new_empty(1, spec.qkv_size), index, index, cos_sin, kv, 0, layer.qk_norm)
@@ -99,10 +101,10 @@ def trace_packed_products(capability):
     cases = [(AT_LOAD["int8"], rows) for rows in (32, 64, 512)] + [(scheme, 8) for scheme in others]
     for scheme, rows in cases:
         weight = PackedMatrix.new(scheme, (4096, 2048), 2048, CPU)
-        kernels.matmul_packed(x[:rows], weight, None, x, "gated")
+        kernels.matmul_packed(x[:rows], weight, None, x, "gelu")
         kernels.unpack(weight, x)
     experts = Weights(spec, torch.bfloat16, CPU, formats_at_load(spec, "int8")).layers[-1].mlp.experts
-    kernels.add_experts(x, experts, ExpertScratch.new(spec.gating, len(x), CPU), x, x, x)
+    kernels.mix_experts(x, x, experts, ExpertScratch.new(spec.gating, len(x), CPU), x, x, x, "add")
 
 
 def trace_adapters(capability):

@@ -9,7 +9,7 @@ from fused_kernels import HALF, ON_GPU, TOLERANCE, fused, poisoned, randn
 
 from sangam.kernels.experts.gating import Gating
 from sangam.kernels.experts.kernel import pack_tiles, sort_by_expert
-from sangam.kernels.experts.reference import add_experts, choose_experts
+from sangam.kernels.experts.reference import choose_experts, mix_experts
 from sangam.kernels.experts.tables import TILE_RECORD, Experts, ExpertScratch
 
 GROUPED = {"sigmoid": True, "biased": True, "normalized": True, "scale": 2.5, "shared": 1}
@@ -50,7 +50,7 @@ class Mixture:
         self.buffers = poisoned(pairs, width, dtype=dtype), poisoned(pairs, hidden, dtype=dtype)
 
     def add(self, x, out):
-        self.kernels.add_experts(x, self.experts, self.scratch, *self.buffers, out)
+        self.kernels.mix_experts(x, x, self.experts, self.scratch, *self.buffers, out, "add")
         return out
 
     def picks(self):
@@ -64,7 +64,7 @@ def assert_like_the_reference(experts, rows, hopper):
     exact = Experts(
         experts.gating, experts.scorer, experts.bias, experts.gate_up.float(), experts.down.float()
     )
-    add_experts(x.float(), exact, None, None, None, expected)
+    mix_experts(x.float(), x, exact, None, None, None, expected, "add")
     # Among thousands of rows, rounding tips a close call between two experts.
     alike = (mixture.picks().sort().values == choose_experts(x, experts)[0].sort().values).all(1)
     assert (~alike).sum() <= (1 + rows // 500) * ON_GPU

@@ -102,9 +102,9 @@ def test_projections(hopper, fp8):
                 each.matmul_fp8(x, weight, None, plain, "store")
                 each.matmul_fp8(x, weight, bias, biased, "store")
                 each.matmul_fp8(x, weight, None, added, "add")
-                each.matmul_fp8(x, weight, None, gated, "gated")
+                each.matmul_fp8(x, weight, None, gated, "gelu")
             else:
-                each.matmul_swiglu(x, weight, scratch, gated)
+                each.matmul_gated(x, weight, scratch, gated, "gelu" if len(x) % 2 else "silu")
             results.append((plain, biased, added, gated) if fp8 else (gated,))
         for actual, expected in zip(*results, strict=True):
             assert relative_error(actual, expected) < TOLERANCE[HALF] / 2

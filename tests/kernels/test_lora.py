@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sangam.kernels.backend import Kernels
 from sangam.kernels.lora.tables import CHUNK, TILE_ROWS, AdapterScratch, AdapterStack, AdapterTiles
-from sangam.kernels.matmul.reference import swiglu
+from sangam.kernels.matmul.reference import activate
 
 
 def table_for(adapters, count):
@@ -53,8 +53,8 @@ def check(kernels, chunks, parts, inputs, outputs, dtype, adapters, rows=slice(0
         expected = out + change_of(stack, x, own)
         gated = poisoned(len(own), outputs // 2, dtype=dtype) if parts == 2 else None
         kernels.lora_shrink(x, stack, tiles, scratch)
-        kernels.lora_expand(scratch, stack, tiles, out, gated)
-        result, expected = (out, expected) if gated is None else (gated, swiglu(expected))
+        kernels.lora_expand(scratch, stack, tiles, out, gated, "gelu")
+        result, expected = (out, expected) if gated is None else (gated, activate(expected, "gelu"))
         assert (result - expected).abs().max() <= TOLERANCE[dtype] * expected.abs().max()
 
 

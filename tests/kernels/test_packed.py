@@ -7,8 +7,9 @@ from fused_kernels import HALF, TOLERANCE, fused, poisoned, randn
 
 from sangam.kernels.backend import Kernels
 from sangam.kernels.experts.gating import Gating
-from sangam.kernels.experts.reference import add_experts
+from sangam.kernels.experts.reference import mix_experts
 from sangam.kernels.experts.tables import Experts, ExpertScratch
+from sangam.kernels.matmul.epilogue import is_gated
 from sangam.kernels.matmul.reference import finish
 from sangam.kernels.packed.codes import AT_LOAD, Codes, Scheme, quantize
 from sangam.kernels.packed.matrix import PackedMatrix
@@ -91,7 +92,7 @@ def test_unpacking(scheme, inputs, dtype):
 def assert_like_the_dequantized_product(kernels, codes, rows, dtype, epilogue):
     outputs, inputs = codes.codes.shape
     x, bias = randn(rows, inputs, dtype=dtype), randn(outputs, dtype=dtype) if epilogue == "store" else None
-    width, weight = outputs // 2 if epilogue == "gated" else outputs, packed(codes)
+    width, weight = outputs // 2 if is_gated(epilogue) else outputs, packed(codes)
     start = randn(rows, width, dtype=dtype) if epilogue == "add" else poisoned(rows, width, dtype=dtype)
     expected, results = start.double(), [start.clone(), start.clone()]
     finish(x.double() @ codes.dequantize().double().T + (0 if bias is None else bias), expected, epilogue)
@@ -104,7 +105,7 @@ def assert_like_the_dequantized_product(kernels, codes, rows, dtype, epilogue):
 @each_scheme
 @pytest.mark.parametrize(
     ("rows", "inputs", "dtype", "epilogue"),
-    [(1, 512, HALF, "add"), (19, 200, torch.float32, "store"), (70, 160, HALF, "gated")],
+    [(1, 512, HALF, "add"), (19, 200, torch.float32, "store"), (70, 160, HALF, "gelu")],
 )
 def test_uneven_sizes(scheme, rows, inputs, dtype, epilogue):
     for kernels in (Kernels(), fused()):
@@ -116,7 +117,7 @@ def test_uneven_sizes(scheme, rows, inputs, dtype, epilogue):
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
 def test_real_sizes(scheme, hopper):
     kernels, codes = fused(hopper=hopper), random_codes(scheme, 4096, 3584)
-    for rows, epilogue in (4, "gated"), (32, "add"), (100, "store"), (1100, "gated"):
+    for rows, epilogue in (4, "silu"), (32, "add"), (100, "store"), (1100, "gelu"):
         assert_like_the_dequantized_product(kernels, codes, rows, HALF, epilogue)
     assert_like_the_dequantized_product(kernels, codes, 7, torch.float16, "store")
 
@@ -135,9 +136,9 @@ def test_experts(name, rows, dtype):
             stacks[-1][expert].store(codes)
     x, scorer = randn(rows, hidden, dtype=dtype), randn(gating.experts, hidden, dtype=dtype) * hidden**-0.5
     expected = torch.zeros(rows, hidden, device=DEVICE)
-    add_experts(x.float(), Experts(gating, scorer, None, *dense), None, None, None, expected)
+    mix_experts(x.float(), x, Experts(gating, scorer, None, *dense), None, None, None, expected, "add")
     for kernels in (Kernels(), fused(hopper=True)):
         out, scratch = torch.zeros_like(x), ExpertScratch.new(gating, rows, DEVICE)
         buffers = (poisoned(rows * gating.per_row, size, dtype=dtype) for size in (width, hidden))
-        kernels.add_experts(x, Experts(gating, scorer, None, *stacks), scratch, *buffers, out)
+        kernels.mix_experts(x, x, Experts(gating, scorer, None, *stacks), scratch, *buffers, out, "add")
         assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE[dtype]

@@ -21,11 +21,11 @@ class Kernels:
         self.quantize = rowwise.quantize
         self.rope_and_store = rowwise.rope_and_store
         self.copy_pages = rowwise.copy_pages
-        self.matmul_swiglu = matmul.matmul_swiglu
+        self.matmul_gated = matmul.matmul_gated
         self.matmul_fp8 = matmul.matmul_fp8
         self.matmul_packed = packed.matmul_packed
         self.unpack = packed.unpack
-        self.add_experts = experts.add_experts
+        self.mix_experts = experts.mix_experts
         self.lora_shrink = lora.shrink
         self.lora_expand = lora.expand
         self.attention_table_size = attention.attention_table_size

@@ -28,11 +28,11 @@ class TritonKernels(Kernels):
         self.quantize = partial(rowwise.quantize, gpu)
         self.rope_and_store = partial(rowwise.rope_and_store, gpu)
         self.copy_pages = rowwise.copy_pages
-        self.matmul_swiglu = partial(matmul.matmul_swiglu, gpu)
+        self.matmul_gated = partial(matmul.matmul_gated, gpu)
         self.matmul_fp8 = partial(matmul.matmul_fp8, gpu)
         self.matmul_packed = packed.PackedProduct(gpu, device).run
         self.unpack = partial(packed.unpack, gpu)
-        self.add_experts = partial(experts.add_experts, gpu)
+        self.mix_experts = partial(experts.mix_experts, gpu)
         self.lora_shrink = partial(lora.shrink, gpu)
         self.lora_expand = partial(lora.expand, gpu)
         self.attention_table_size = tiling.table_size

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from sangam.kernels.experts.gating import Gating
 from sangam.kernels.experts.tables import Experts
+from sangam.kernels.matmul.epilogue import Activation
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.families import FAMILIES
 from sangam.models.formats import WeightFormats
@@ -16,7 +18,7 @@ from sangam.models.spec import ModelSpec
 from sangam.models.workspace import Workspace
 
 Targets = Iterator[tuple[str, LoadTarget]]  # each with its name in the checkpoint
-_GATE_UP_ROWS = slice(0, None, 2), slice(1, None, 2)  # as `swiglu` reads them
+_GATE_UP_ROWS = slice(0, None, 2), slice(1, None, 2)  # as `activate` reads them
 
 
 def _mlp_names(names: Mapping[str, str], kind: str, layer: int, expert: int = 0) -> list[str]:
@@ -26,16 +28,32 @@ def _mlp_names(names: Mapping[str, str], kind: str, layer: int, expert: int = 0)
 
 class DenseMLP:
     def __init__(
-        self, names: list[str], hidden: int, width: int, formats: WeightFormats, like: Tensor
+        self,
+        names: list[str],
+        hidden: int,
+        width: int,
+        formats: WeightFormats,
+        like: Tensor,
+        activation: Activation,
     ) -> None:
-        self._names, self.width = names, width
+        self._names, self.width, self.activation = names, width, activation
         self.gate_up = formats.linear(names[:2], (2 * width, hidden), like)
         self.down = formats.linear(names[2:], (hidden, width), like)
 
     def add_to(self, out: Tensor, space: Workspace, hidden: Tensor, norm: RMSNorm | None) -> None:
-        gated = space.view("mixed", len(hidden), self.width)
-        self.gate_up.apply(space, hidden, gated, "gated", norm)
-        self.down.apply(space, gated, out, "add")
+        self.apply(space, hidden, out, "add", norm)
+
+    def apply(
+        self,
+        space: Workspace,
+        x: Tensor,
+        out: Tensor,
+        epilogue: Literal["store", "add"],
+        norm: RMSNorm | None = None,
+    ) -> None:
+        gated = space.view("mixed", len(x), self.width)
+        self.gate_up.apply(space, x, gated, self.activation, norm)
+        self.down.apply(space, gated, out, epilogue)
 
     def targets(self) -> Targets:
         return zip(self._names, [*map(self.gate_up.target, _GATE_UP_ROWS), self.down.target()], strict=True)
@@ -60,7 +78,9 @@ class ExpertMLP:
                 names.append(shared)
             else:
                 # FP8 inputs would be written over the normed rows that they are made from.
-                self.shared = DenseMLP(shared, hidden, width, replace(formats, w8a8=False), like)
+                self.shared = DenseMLP(
+                    shared, hidden, width, replace(formats, w8a8=False), like, spec.activation
+                )
                 gating = replace(gating, shared=0)
         self.experts = Experts(
             gating,
@@ -68,15 +88,26 @@ class ExpertMLP:
             bias=like.new_empty(gating.experts, dtype=torch.float32) if gating.biased else None,
             gate_up=formats.stack([one[:2] for one in names], (2 * width, hidden), like),
             down=formats.stack([one[2:] for one in names], (hidden, width), like),
+            activation=spec.activation,
+            factors=like.new_empty(gating.experts, dtype=torch.float32) if gating.rescaled else None,
         )
 
     def add_to(self, out: Tensor, space: Workspace, hidden: Tensor, norm: RMSNorm) -> None:
+        normed = space.normed(hidden, norm)
+        self.apply(space, normed, normed, out, "add")
+
+    def apply(
+        self, space: Workspace, x: Tensor, scored: Tensor, out: Tensor, epilogue: Literal["store", "add"]
+    ) -> None:
+        """The router reads `scored`, and the experts `x`. Neither may be in the buffers "mixed" or "wide"."""
         assert space.expert_scratch is not None
-        normed, pairs = space.normed(hidden, norm), len(hidden) * self.experts.gating.per_row
-        gated, products = space.view("mixed", pairs, self.width), space.view("wide", pairs, hidden.shape[1])
-        space.kernels.add_experts(normed, self.experts, space.expert_scratch, gated, products, out)
+        pairs = len(x) * self.experts.gating.per_row
+        gated, products = space.view("mixed", pairs, self.width), space.view("wide", pairs, x.shape[1])
+        space.kernels.mix_experts(
+            x, scored, self.experts, space.expert_scratch, gated, products, out, epilogue
+        )
         if self.shared is not None:
-            self.shared.add_to(out, space, normed, None)
+            self.shared.add_to(out, space, x, None)
 
     def targets(self) -> Targets:
         experts = self.experts
@@ -107,7 +138,9 @@ class Layer:
         self.mlp = (
             ExpertMLP(spec, spec.gating, index, formats, like)
             if spec.gating and index >= spec.layers - spec.expert_layers
-            else DenseMLP(_mlp_names(self._tensors, "", index), hidden, spec.mlp_size, formats, like)
+            else DenseMLP(
+                _mlp_names(self._tensors, "", index), hidden, spec.mlp_size, formats, like, spec.activation
+            )
         )
 
     def targets(self) -> Targets:

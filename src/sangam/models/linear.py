@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.fp8 import FP8, FP8Matrix
-from sangam.kernels.matmul.reference import Epilogue
+from sangam.kernels.matmul.epilogue import Epilogue, is_gated
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.workspace import Workspace
@@ -46,8 +46,10 @@ class DenseLinear(Linear):
     ) -> None:
         if norm is not None:
             x = space.normed(x, norm)
-        if epilogue == "gated":
-            space.kernels.matmul_swiglu(x, self.weight, space.view("wide", len(x), self.outputs), out)
+        if is_gated(epilogue):
+            space.kernels.matmul_gated(
+                x, self.weight, space.view("wide", len(x), self.outputs), out, epilogue
+            )
         elif epilogue == "add":
             out.addmm_(x, self.weight.T)
         elif self.bias is None:

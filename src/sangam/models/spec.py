@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sangam.core.request.decoding import MethodName
 from sangam.kernels.experts.gating import Gating
+from sangam.kernels.matmul.epilogue import Activation
 from sangam.models.quantization.config import QuantizationConfig
 from sangam.models.rope import RopeScaling
 
@@ -34,6 +35,7 @@ class ModelSpec:
     vocab_size: int  # rows of the embedding; the tokenizer may have fewer tokens
     hidden_size: int
     mlp_size: int  # of the layers without experts; 0 if there are none
+    activation: Activation = "silu"  # of every gated MLP
     layers: int
     heads: int
     kv_heads: int
@@ -107,5 +109,6 @@ class ModelSpec:
         norms = (2 * self.layers + 1) * self.hidden_size + 2 * self.layers * self.head_size * self.qk_norm
         biases = self.layers * (self.qkv_size * self.qkv_bias + self.hidden_size * self.output_bias)
         biases += self.expert_layers * self.gating.experts if self.gating and self.gating.biased else 0
+        biases += self.expert_layers * self.gating.experts if self.gating and self.gating.rescaled else 0
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return self.projection_parameters + norms + biases + embeddings

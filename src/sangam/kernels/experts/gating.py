@@ -14,6 +14,7 @@ class Gating:
     kept_groups: int = 1
     normalized: bool = False  # the chosen experts' scores are divided by their sum
     scale: float = 1.0  # and multiplied by this, to give their shares
+    rescaled: bool = False  # and then by a learned factor for each expert
 
     @property
     def all_experts(self) -> int:

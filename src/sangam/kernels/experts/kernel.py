@@ -9,6 +9,7 @@ import triton.language as tl
 
 from sangam.kernels.dependent_launch import await_inputs
 from sangam.kernels.experts.tables import TILE_RECORD
+from sangam.kernels.matmul.kernel import activate
 
 _RECORD = tl.constexpr(TILE_RECORD)
 _TAKEN = tl.constexpr(float("-inf"))
@@ -33,7 +34,7 @@ def multiply_by_expert(
 ) -> None:
     """A grouped GEMM: each tile of rows times the transpose of their expert's [WIDTH, DEPTH] weights.
 
-    "gated" reads the step's rows and writes their SwiGLU in sorted order. "down" reads that and writes a
+    An activation reads the step's rows and writes in sorted order. "down" reads that and writes a
     row for each pair. "score" is the routing product: one matrix for all rows, and no tables.
     """
     await_inputs(EARLY)
@@ -50,7 +51,7 @@ def multiply_by_expert(
     places = first + tl.arange(0, ROWS)
     real = places < end
     sources, targets = places, places
-    if MODE == "gated":
+    if MODE == "silu" or MODE == "gelu":
         sources = tl.load(order + places, real, 0) % height
     if MODE == "down":
         targets = tl.load(order + places, real, 0)
@@ -70,9 +71,8 @@ def multiply_by_expert(
         left += STEP
         right += STEP
 
-    if MODE == "gated":
-        gate, up = tl.split(product.reshape(ROWS, COLUMNS // 2, 2))
-        _store(tl.fdiv(gate * up, 1 + tl.exp(-gate)), out, targets, real, first_column // 2, WIDTH // 2)
+    if MODE == "silu" or MODE == "gelu":
+        _store(activate(product, MODE), out, targets, real, first_column // 2, WIDTH // 2)
     else:
         _store(product, out, targets, real, first_column, WIDTH)
 
@@ -154,6 +154,7 @@ def _best(merits: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 def choose_experts(
     logits: tl.tensor,
     bias: tl.tensor,
+    factors: tl.tensor,
     picks: tl.tensor,
     shares: tl.tensor,
     height: tl.tensor,
@@ -206,6 +207,8 @@ def choose_experts(
         merits = tl.where(experts == expert, _TAKEN, merits)
     if NORMALIZED:
         weights = weights / (tl.sum(weights) + 1e-20)
+    if factors is not None:
+        weights *= tl.load(factors + picked, ranks < CHOSEN, 0.0)
     tl.store(picks + ranks * height + row, picked, ranks < PER_ROW)
     tl.store(shares + ranks * height + row, tl.where(ranks < CHOSEN, weights * SCALE, 1.0), ranks < PER_ROW)
 
@@ -263,13 +266,16 @@ def add_shares(
     WIDTH: tl.constexpr,
     PER_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
+    ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     await_inputs(EARLY)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    total = tl.load(out + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if ADD:
+        total = tl.load(out + row * WIDTH + columns, inside, 0.0).to(tl.float32)
     for rank in tl.static_range(PER_ROW):
         pair = rank * height + row
         total += tl.load(shares + pair) * tl.load(products + pair * WIDTH + columns, inside, 0.0).to(

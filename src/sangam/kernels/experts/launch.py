@@ -10,8 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from sangam.kernels.experts import kernel
 from sangam.kernels.experts.tables import FEWEST_TILE_ROWS, Experts, ExpertScratch
 from sangam.kernels.gpu import GPU
+from sangam.kernels.matmul.epilogue import Activation, Epilogue
 from sangam.kernels.matmul.launch import ProductTile
-from sangam.kernels.matmul.reference import Epilogue
 from sangam.kernels.packed import launch as packed
 from sangam.kernels.packed.matrix import PackedMatrix
 
@@ -43,19 +43,21 @@ def choose_tile(rows_per_expert: float, itemsize: int, gpu: GPU) -> ProductTile:
     return next(tile for most, tile in tiles.items() if rows_per_expert <= most)
 
 
-def add_experts(
+def mix_experts(
     gpu: GPU,
     x: Tensor,
+    scored: Tensor,
     experts: Experts,
     scratch: ExpertScratch,
     gated: Tensor,
     products: Tensor,
     out: Tensor,
+    epilogue: Literal["store", "add"],
 ) -> None:
     gating, (height, hidden), early = experts.gating, x.shape, gpu.native_hopper
 
     def multiply(
-        mode: Literal["score", "gated", "down"],
+        mode: Literal["score", "down"] | Activation,
         source: Tensor,
         weights: Tensor | PackedMatrix,
         target: Tensor,
@@ -63,10 +65,8 @@ def add_experts(
         tiles: int,
     ) -> None:
         if isinstance(weights, PackedMatrix):
-            epilogue: Epilogue = "gated" if mode == "gated" else "store"
-            packed.multiply_by_expert(
-                gpu, source, weights, target, epilogue, scratch, height, tile.rows, tiles
-            )
+            last: Epilogue = "store" if mode in ("score", "down") else mode
+            packed.multiply_by_expert(gpu, source, weights, target, last, scratch, height, tile.rows, tiles)
             return
         width, depth = weights.shape[-2:]
         kernel.multiply_by_expert[tiles * cdiv(width, tile.columns),](
@@ -76,9 +76,9 @@ def add_experts(
         )  # fmt: skip
 
     tile = _FLOAT32_TILE if x.itemsize > 2 else _SCORE_TILE
-    multiply("score", x, experts.scorer, scratch.logits, tile, cdiv(height, tile.rows))
+    multiply("score", scored, experts.scorer, scratch.logits, tile, cdiv(height, tile.rows))
     kernel.choose_experts[height,](
-        scratch.logits, experts.bias, scratch.picks, scratch.shares, height,
+        scratch.logits, experts.bias, experts.factors, scratch.picks, scratch.shares, height,
         gating.experts, gating.chosen, gating.per_row, gating.groups, gating.kept_groups,
         gating.sigmoid, gating.normalized, gating.scale,
         *map(next_power_of_2, (gating.groups, gating.experts // gating.groups, gating.per_row)),
@@ -90,7 +90,7 @@ def add_experts(
         num_warps=8, launch_pdl=early,
     )  # fmt: skip
     tiles = height * gating.per_row // tile.rows + gating.all_experts
-    multiply("gated", x, experts.gate_up, gated, tile, tiles)
+    multiply(experts.activation, x, experts.gate_up, gated, tile, tiles)
     aligned = gated.shape[1] % 8 == 0  # as TMA needs
     if gpu.hopper and tile == _MANY_ROWS and aligned and isinstance(experts.down, Tensor):
         kernel.pack_tiles[1,](scratch.tiles, scratch.packed, tiles, _PACK_BLOCK, early, launch_pdl=early)
@@ -98,7 +98,16 @@ def add_experts(
     else:
         multiply("down", gated, experts.down, products, tile, tiles)
     kernel.add_shares[height, cdiv(hidden, _SUM_BLOCK)](
-        products, scratch.shares, out, height, hidden, gating.per_row, _SUM_BLOCK, early, launch_pdl=early
+        products,
+        scratch.shares,
+        out,
+        height,
+        hidden,
+        gating.per_row,
+        _SUM_BLOCK,
+        epilogue == "add",
+        early,
+        launch_pdl=early,
     )
 
 

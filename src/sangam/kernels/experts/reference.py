@@ -1,13 +1,14 @@
 """A mixture of experts in plain PyTorch."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sangam.kernels.experts.tables import Experts, ExpertScratch
-from sangam.kernels.matmul.reference import swiglu
+from sangam.kernels.matmul.reference import activate
 from sangam.kernels.packed.reference import product
 
 
@@ -25,19 +26,32 @@ def choose_experts(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     shares = scores.gather(1, picks)
     if gating.normalized:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    if experts.factors is not None:
+        shares = shares * experts.factors[picks]
     shared = torch.arange(gating.experts, gating.all_experts, device=x.device).expand(len(x), -1)
     return torch.cat((picks, shared), 1), functional.pad(shares * gating.scale, (0, gating.shared), value=1)
 
 
-def add_experts(
-    x: Tensor, experts: Experts, scratch: ExpertScratch, gated: Tensor, products: Tensor, out: Tensor
+def mix_experts(
+    x: Tensor,
+    scored: Tensor,
+    experts: Experts,
+    scratch: ExpertScratch,
+    gated: Tensor,
+    products: Tensor,
+    out: Tensor,
+    epilogue: Literal["store", "add"],
 ) -> None:
-    """Add the mixture's output to `out`. `gated` and `products` have room for a row of every pair."""
-    picks, shares = choose_experts(x, experts)
-    total = out.to(torch.float32, copy=True)
+    """The mixture's output for the rows `x`, whose experts the router picks by the rows `scored`.
+
+    `gated` and `products` have room for a row of every pair.
+    """
+    picks, shares = choose_experts(scored, experts)
+    total = out.to(torch.float32, copy=True) if epilogue == "add" else torch.zeros_like(out).float()
     for expert in picks.unique().tolist():
         rows, ranks = torch.where(picks == expert)
-        output = product(swiglu(product(x[rows], experts.gate_up[expert])), experts.down[expert])
+        inner = activate(product(x[rows], experts.gate_up[expert]), experts.activation)
+        output = product(inner, experts.down[expert])
         total[rows] += output * shares[rows, ranks, None]
     out.copy_(total)
 

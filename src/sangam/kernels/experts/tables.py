@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.experts.gating import Gating
+from sangam.kernels.matmul.epilogue import Activation
 from sangam.kernels.packed.matrix import PackedMatrix
 
 FEWEST_TILE_ROWS = 16
@@ -19,6 +20,8 @@ class Experts:
     bias: Tensor | None  # [experts], float32
     gate_up: Tensor | PackedMatrix  # [all experts, 2 * width, hidden]; gate and up rows alternate
     down: Tensor | PackedMatrix  # [all experts, hidden, width]
+    activation: Activation = "silu"
+    factors: Tensor | None = None  # [experts], float32: those of `Gating.rescaled`
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from sangam.kernels.dependent_launch import await_inputs
 from sangam.kernels.lora import tables
+from sangam.kernels.matmul.kernel import activate
 
 CHUNK = tl.constexpr(tables.CHUNK)
 ROWS = tl.constexpr(tables.TILE_ROWS)
@@ -97,6 +98,7 @@ def expand(
     COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Apply RANKS of each adapter's ranks. The grid is (runs of STEPS * COLUMNS outputs, tiles).
@@ -133,7 +135,6 @@ def expand(
                 if gated is None:
                     tl.store(out + rows * OUTPUTS + columns, total, real & inside)
                 else:
-                    gate, up = tl.split(total.reshape(ROWS, COLUMNS // 2, 2))
                     halves = block * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
-                    result = tl.fdiv(gate * up, 1 + tl.exp(-gate))
+                    result = activate(total, ACTIVATION)
                     tl.store(gated + rows * (OUTPUTS // 2) + halves, result, real & (halves < OUTPUTS // 2))

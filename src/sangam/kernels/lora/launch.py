@@ -5,6 +5,7 @@ from torch import Tensor
 from sangam.kernels.gpu import GPU
 from sangam.kernels.lora import kernel
 from sangam.kernels.lora.tables import CHUNK, SPLITS, TILE_ROWS, AdapterScratch, AdapterStack, AdapterTiles
+from sangam.kernels.matmul.epilogue import Activation
 
 _DEPTH_BYTES = 256
 _COLUMNS, _STEPS, _STAGES = 64, 8, 4
@@ -28,16 +29,17 @@ def expand(
     tiles: AdapterTiles,
     out: Tensor,
     gated: Tensor | None = None,
+    activation: Activation = "silu",
 ) -> None:
     height, outputs = out.shape
     together = min(1 << (stack.most_chunks - 1).bit_length(), _CHUNK_BYTES // out.itemsize)
     steps = min(_STEPS, -(-outputs // _COLUMNS))
-    # SwiGLU comes last, in the launch that every adapter needs.
+    # The activation comes last, in the launch that every adapter needs.
     for first_chunk in reversed(range(0, stack.most_chunks, together)):
         kernel.expand[-(-outputs // (steps * _COLUMNS)), _tile_programs(height)](
             scratch.low, stack.b, stack.starts, tiles.table, out, None if first_chunk else gated,
             tiles.first_row, height, first_chunk, outputs, *(stack.edges or (0, 0)), stack.a.shape[1],
-            scratch.low.shape[1], together * CHUNK, _COLUMNS, steps, _STAGES, gpu.native_hopper,
+            scratch.low.shape[1], together * CHUNK, _COLUMNS, steps, _STAGES, activation, gpu.native_hopper,
             num_warps=4, launch_pdl=gpu.native_hopper,
         )  # fmt: skip
 

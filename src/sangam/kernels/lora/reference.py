@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.lora.tables import CHUNK, TILE_ROWS, AdapterScratch, AdapterStack, AdapterTiles
-from sangam.kernels.matmul.reference import swiglu
+from sangam.kernels.matmul.epilogue import Activation
+from sangam.kernels.matmul.reference import activate
 
 
 def shrink(x: Tensor, stack: AdapterStack, tiles: AdapterTiles, scratch: AdapterScratch) -> None:
@@ -24,10 +25,11 @@ def expand(
     tiles: AdapterTiles,
     out: Tensor,
     gated: Tensor | None = None,
+    activation: Activation = "silu",
 ) -> None:
     """Add each row's product with its adapter's B to `out`.
 
-    With `gated`, the SwiGLU of that sum is stored there, and what `out` then holds is undefined.
+    With `gated`, the gated activation of that sum is stored there, and what `out` then holds is undefined.
     """
     for rows, chunks in _groups(stack, tiles, len(out)):
         b = stack.b[chunks]
@@ -38,7 +40,7 @@ def expand(
             change[:, outputs] = low[:, :, part].flatten(1) @ b.flatten(0, 1)[:, outputs]
         out.index_add_(0, rows, change)
     if gated is not None:
-        swiglu(out, gated)
+        activate(out, activation, gated)
 
 
 def _groups(stack: AdapterStack, tiles: AdapterTiles, height: int) -> Iterator[tuple[Tensor, slice]]:

@@ -27,7 +27,7 @@ class AdapterStack(NamedTuple):
 
     def outputs_of(self, part: int) -> slice:
         if self.edges is None:
-            return slice(part, None, self.a.shape[1])  # gate and up alternate, as `swiglu` reads them
+            return slice(part, None, self.a.shape[1])  # gate and up alternate, as `activate` reads them
         return slice(*(0, *self.edges, None)[part : part + 2])
 
 

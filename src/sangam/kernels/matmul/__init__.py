@@ -1,1 +1,1 @@
-"""Matrix products that PyTorch lacks: with SwiGLU fused in, and in FP8."""
+"""Matrix products that PyTorch lacks: with a gated activation fused in, and in FP8."""

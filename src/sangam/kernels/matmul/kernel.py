@@ -1,4 +1,6 @@
-"""A persistent GEMM, with optional FP8 scales, a bias, and SwiGLU or a residual sum as its epilogue."""
+"""A persistent GEMM, with optional FP8 scales, a bias, and an activation or a residual sum after it."""
+
+import math
 
 import triton
 import triton.language as tl
@@ -6,6 +8,33 @@ import triton.language as tl
 from sangam.kernels.dependent_launch import await_inputs
 
 _ROW_TILES_TOGETHER = tl.constexpr(16)  # their weights are then read from the L2 cache
+_GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
+_GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
+
+
+@triton.jit
+def activate(gate_up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`activation(gate) * up` of a tile in which their columns alternate."""
+    gate, up = tl.split(gate_up.reshape(gate_up.shape[0], gate_up.shape[1] // 2, 2))
+    # Both are the gate times a sigmoid, since (1 + tanh(y)) / 2 = sigmoid(2 * y).
+    logit = gate if ACTIVATION == "silu" else gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate)
+    return tl.fdiv(gate * up, 1 + tl.exp(-logit))
+
+
+@triton.jit
+def activate_rows(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    await_inputs(EARLY)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    pairs, columns = 2 * first + tl.arange(0, 2 * BLOCK)[None, :], first + tl.arange(0, BLOCK)[None, :]
+    both = tl.load(gate_up + row * 2 * WIDTH + pairs, pairs < 2 * WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, activate(both, ACTIVATION), columns < WIDTH)
 
 
 @triton.jit
@@ -28,9 +57,8 @@ def _finish(
         )
     if bias is not None:
         product += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)[None, :]
-    if MODE == "gated":
-        gate, up = tl.split(product.reshape(product.shape[0], product.shape[1] // 2, 2))
-        out.store([first_row, first_column // 2], tl.fdiv(gate * up, 1 + tl.exp(-gate)).to(out.dtype))
+    if MODE == "silu" or MODE == "gelu":
+        out.store([first_row, first_column // 2], activate(product, MODE).to(out.dtype))
     elif MODE == "add" and HOPPER:
         out.atomic_add([first_row, first_column], product.to(out.dtype))  # the copy engine does the sum
     elif MODE == "add":

@@ -11,8 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from sangam.kernels.fp8 import FP8Matrix
 from sangam.kernels.gpu import GPU
 from sangam.kernels.matmul import kernel
-from sangam.kernels.matmul.reference import Epilogue
-from sangam.kernels.rowwise import kernel as rowwise_kernel
+from sangam.kernels.matmul.epilogue import Activation, Epilogue, is_gated
 
 
 @dataclass(frozen=True)
@@ -57,15 +56,17 @@ def _describe_input(x: Tensor, tile: ProductTile, tile_depth: int) -> TensorDesc
     return TensorDescriptor(x, [padded, depth], [depth, 1], [tile.rows, tile_depth])
 
 
-def matmul_swiglu(gpu: GPU, x: Tensor, weight: Tensor, scratch: Tensor, out: Tensor) -> None:
+def matmul_gated(
+    gpu: GPU, x: Tensor, weight: Tensor, scratch: Tensor, out: Tensor, activation: Activation
+) -> None:
     rows, width = out.shape
     # Between these sizes cuBLAS's choice of tiles gains more than folding in the activation does.
     if gpu.hopper and out.itemsize == 2 and width % 8 == 0 and not 64 < rows < 1024:
-        _launch(gpu, x, weight, out, "gated")
+        _launch(gpu, x, weight, out, activation)
     else:
         torch.mm(x, weight.T, out=scratch)
-        rowwise_kernel.swiglu[rows, cdiv(width, 1024)](
-            scratch, out, width, 1024, gpu.native_hopper, launch_pdl=gpu.native_hopper
+        kernel.activate_rows[rows, cdiv(width, 1024)](
+            scratch, out, width, 1024, activation, gpu.native_hopper, launch_pdl=gpu.native_hopper
         )
 
 
@@ -87,7 +88,7 @@ def _launch(
     (height, depth), width = x.shape, len(weight)
     tile = choose_tile(height, width, gpu)
     tile_depth = tile.depth_bytes // x.itemsize
-    out_columns = tile.columns // 2 if epilogue == "gated" else tile.columns
+    out_columns = tile.columns // 2 if is_gated(epilogue) else tile.columns
     parts = 2 if out_columns * out.itemsize > 256 else 1
     kernel.project[min(_count(tile, height, width), gpu.processors),](
         _describe_input(x, tile, tile_depth),

@@ -1,25 +1,23 @@
 """The matrix products in plain PyTorch."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sangam.kernels.fp8 import FP8Matrix
-
-# What becomes of a product: it is stored in `out`, added to `out`, or stored after SwiGLU.
-Epilogue = Literal["store", "add", "gated"]
+from sangam.kernels.matmul.epilogue import Activation, Epilogue, is_gated
 
 
-def swiglu(gate_up: Tensor, out: Tensor | None = None) -> Tensor:
+def activate(gate_up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     """Gate and up columns alternate, so that one tile of a kernel's product holds both."""
-    return torch.mul(functional.silu(gate_up[:, 0::2]), gate_up[:, 1::2], out=out)
+    gate, up = gate_up[:, 0::2], gate_up[:, 1::2]
+    gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+    return torch.mul(gate, up, out=out)
 
 
-def matmul_swiglu(x: Tensor, weight: Tensor, scratch: Tensor, out: Tensor) -> None:
-    """Store the SwiGLU of `x @ weight.T`. `scratch` has room for the product."""
-    swiglu(torch.mm(x, weight.T, out=scratch), out)
+def matmul_gated(x: Tensor, weight: Tensor, scratch: Tensor, out: Tensor, activation: Activation) -> None:
+    """Store the gated activation of `x @ weight.T`. `scratch` has room for the product."""
+    activate(torch.mm(x, weight.T, out=scratch), activation, out)
 
 
 def matmul_fp8(x: FP8Matrix, weight: FP8Matrix, bias: Tensor | None, out: Tensor, epilogue: Epilogue) -> None:
@@ -31,4 +29,4 @@ def finish(product: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     if epilogue == "add":
         out += product
     else:
-        out.copy_(swiglu(product.to(out.dtype)) if epilogue == "gated" else product)
+        out.copy_(activate(product.to(out.dtype), epilogue) if is_gated(epilogue) else product)

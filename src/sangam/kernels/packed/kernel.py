@@ -9,6 +9,7 @@ import triton.language as tl
 
 from sangam.kernels.dependent_launch import await_inputs
 from sangam.kernels.experts.tables import TILE_RECORD
+from sangam.kernels.matmul.kernel import activate
 
 _RECORD = tl.constexpr(TILE_RECORD)
 
@@ -154,6 +155,7 @@ def multiply(
     CHUNK: tl.constexpr = RUN * 16 // BITS
     CHUNKS: tl.constexpr = (DEPTH + CHUNK - 1) // CHUNK
     COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    GATED: tl.constexpr = MODE == "silu" or MODE == "gelu"
     work = tl.program_id(0)
     if tiles is None:  # programs that run together share weights, through the L2 cache
         row_tiles = tl.cdiv(height, ROWS)
@@ -165,9 +167,9 @@ def multiply(
         return
     places = first + tl.arange(0, ROWS)
     real, sources = places < end, tl.minimum(places, end - 1)
-    if tiles is not None and MODE == "gated":
+    if tiles is not None and GATED:
         sources = tl.load(order + sources) % height
-    if tiles is not None and MODE != "gated":
+    if tiles is not None and not GATED:
         places = tl.load(order + sources)
 
     columns, offsets = first_column + tl.arange(0, COLUMNS), tl.arange(0, RUN)
@@ -208,10 +210,9 @@ def multiply(
     result = (product * tl.load(row_scales + matrix * WIDTH + columns)[:, None]).T
     if bias is not None:
         result += tl.load(bias + columns).to(tl.float32)[None, :]
-    SHRINK: tl.constexpr = 2 if MODE == "gated" else 1
-    if MODE == "gated":
-        gate, up = tl.split(result.reshape(ROWS, COLUMNS // 2, 2))
-        result = tl.fdiv(gate * up, 1 + tl.exp(-gate))
+    SHRINK: tl.constexpr = 2 if GATED else 1
+    if GATED:
+        result = activate(result, MODE)
     written = first_column // SHRINK + tl.arange(0, COLUMNS // SHRINK)[None, :]
     targets = out + places.to(tl.int64)[:, None] * (WIDTH // SHRINK) + written
     inside = real[:, None] & (written < WIDTH // SHRINK)

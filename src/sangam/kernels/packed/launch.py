@@ -10,7 +10,7 @@ from triton import cdiv
 from sangam.kernels.experts.tables import ExpertScratch
 from sangam.kernels.fp8 import FP8
 from sangam.kernels.gpu import GPU
-from sangam.kernels.matmul.reference import Epilogue
+from sangam.kernels.matmul.epilogue import Epilogue
 from sangam.kernels.packed import kernel
 from sangam.kernels.packed.matrix import PackedMatrix
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from sangam.kernels.matmul.reference import Epilogue, finish
+from sangam.kernels.matmul.epilogue import Epilogue
+from sangam.kernels.matmul.reference import finish
 from sangam.kernels.packed.matrix import PackedMatrix
 
 _SLAB_WEIGHTS = 2**20  # so many at a time stay in a CPU's cache

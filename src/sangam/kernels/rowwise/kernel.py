@@ -72,20 +72,6 @@ def scale_rows(
 
 
 @triton.jit
-def swiglu(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    await_inputs(EARLY)
-    row = tl.program_id(0).to(tl.int64)
-    first = tl.program_id(1) * BLOCK
-    pairs = 2 * first + tl.arange(0, 2 * BLOCK)
-    both = tl.load(gate_up + row * 2 * WIDTH + pairs, pairs < 2 * WIDTH, 0.0).to(tl.float32)
-    gate, up = tl.split(both.reshape(BLOCK, 2))
-    columns = first + tl.arange(0, BLOCK)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, columns < WIDTH)
-
-
-@triton.jit
 def rope_and_store(
     qkv: tl.tensor,
     positions: tl.tensor,

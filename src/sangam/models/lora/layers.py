@@ -5,7 +5,7 @@ import copy
 from torch import Tensor
 
 from sangam.kernels.lora.tables import AdapterStack, AdapterTiles
-from sangam.kernels.matmul.reference import Epilogue
+from sangam.kernels.matmul.epilogue import Epilogue, is_gated
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.layers import Layer
 from sangam.models.linear import DenseLinear, Linear, LoadTarget
@@ -58,9 +58,9 @@ class AdaptedLinear(Linear):
             kernels.rms_norm(x, norm, normed := self._model.normed[: len(x)])
             x = normed
         kernels.lora_shrink(x, stack, tiles, scratch)
-        if epilogue == "gated":  # SwiGLU must wait for the adapters' terms
+        if is_gated(epilogue):  # the activation must wait for the adapters' terms
             self._base.apply(space, x, product := space.view("wide", len(x), self.outputs), "store")
-            kernels.lora_expand(scratch, stack, tiles, product, out)
+            kernels.lora_expand(scratch, stack, tiles, product, out, epilogue)
         else:
             self._base.apply(space, x, out, epilogue)
             kernels.lora_expand(scratch, stack, tiles, out)
