@@ -59,6 +59,7 @@ def spec_from_config(
         unrotated_size=head_size - rotary_size,
         mask_id=_mask_id(config, family, find_mask),
         eos_ids=(eos,) if isinstance(eos, int) else eos or (),
+        activation="silu",
         method=family.method,
         edit_tokens=None,
         sliding=None,
