@@ -1,6 +1,11 @@
 """The reference backend: every operation in plain PyTorch, which is also the CPU path."""
 
+from collections.abc import Callable
+
+from torch import Tensor
+
 from sangam.kernels.attention import reference as attention
+from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV
 from sangam.kernels.experts import reference as experts
 from sangam.kernels.lora import reference as lora
 from sangam.kernels.matmul import reference as matmul
@@ -30,7 +35,11 @@ class Kernels:
         self.lora_expand = lora.expand
         self.attention_table_size = attention.attention_table_size
         self.fill_attention_table = attention.fill_attention_table
-        self.attention = attention.attention
+        self.attention: Callable[[Tensor, AttentionWork, PagedKV, int, Tensor], None] = attention.attention
         self.floors = sampling.floors
         self.choose = sampling.choose
         self.commit = sampling.commit
+
+    def attention_for(self, shape: AttentionShape) -> attention.PlainAttention:
+        """The attention of one kind of layer, for a model that has several. Call it before any capture."""
+        return attention.PlainAttention(shape)

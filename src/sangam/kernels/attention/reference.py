@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sangam.kernels.attention.tables import AttentionWork, PagedKV, Span
+from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV, Span
+
+_MASK_SIZE = 1 << 24  # the most rows times keys in one call, which bounds the memory of long contexts
 
 
 def attention_table_size(rows: int, spans: int) -> int:
@@ -21,27 +23,68 @@ def fill_attention_table(spans: Sequence[Span], rows: int, table: npt.NDArray[np
     """Fill the host's copy of `AttentionWork.tiles`. The reference reads the spans themselves."""
 
 
-def attention(queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
+def attention(
+    queries: Tensor,
+    work: AttentionWork,
+    kv: PagedKV,
+    layer: int,
+    out: Tensor,
+    scale: float | None = None,
+    window: int = 0,
+) -> None:
     """`queries` and `out` are [rows, heads * head_size]."""
-    head_size = kv.pool.shape[5]
-    for first_row, count, slot, keys, _ in work.spans:
-        if count == 0:
+    for span in work.spans:
+        if span.rows == 0:
             continue
-        rows = slice(first_row, first_row + count)
-        pages = kv.page_table[slot, : math.ceil(keys / kv.page_size)]
-        key, value = kv.pool[layer].transpose(1, 2)[:, :, pages].flatten(2, 3)[:, None, :, :keys]
-        query = queries[rows].unflatten(1, (-1, head_size)).transpose(0, 1)[None]
-        seen = None
-        if work.limits is not None and int(work.limits[rows].min()) < keys:
-            seen = torch.arange(keys, device=out.device) < work.limits[rows, None]
-        if key.sum().isnan() or query.sum().isnan():
-            mixed = _attend_despite_nan(query, key, value, seen)
-        else:
-            mixed = functional.scaled_dot_product_attention(query, key, value, seen, enable_gqa=True)
-        out[rows] = mixed[0].transpose(0, 1).flatten(1)
+        rows = slice(span.first_row, span.first_row + span.rows)
+        limits = torch.tensor([span.keys]) if work.limits is None else work.limits[rows].cpu()
+        firsts = (limits - span.reach(window)).clamp(min=0).expand(span.rows)
+        limits = limits.clamp(max=span.keys).expand(span.rows)
+        first_page = int(firsts.min()) // kv.page_size
+        pages = kv.page_table[span.slot, first_page : math.ceil(span.keys / kv.page_size)]
+        cached = kv.pool[layer].transpose(1, 2)[:, :, pages].flatten(2, 3)[:, None]
+        origin = first_page * kv.page_size
+        at_once = max(_MASK_SIZE // cached.shape[3], 1)
+        pieces = (queries[rows], firsts - origin, limits - origin, out[rows])
+        for query, first, limit, result in zip(*(piece.split(at_once) for piece in pieces), strict=True):
+            result.copy_(_attend(query, cached, first, limit, scale))
 
 
-def _attend_despite_nan(query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None) -> Tensor:
+class PlainAttention:
+    """The attention of one kind of layer. Its methods are those above, which `Kernels` has for one kind."""
+
+    def __init__(self, shape: AttentionShape) -> None:
+        self.shape = shape
+
+    def table_size(self, rows: int, spans: int) -> int:
+        return attention_table_size(rows, spans)
+
+    def fill_table(self, spans: Sequence[Span], rows: int, table: npt.NDArray[np.int32]) -> None:
+        fill_attention_table(spans, rows, table)
+
+    def run(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
+        attention(queries, work, kv, layer, out, self.shape.scale, self.shape.window)
+
+
+def _attend(queries: Tensor, cached: Tensor, firsts: Tensor, limits: Tensor, scale: float | None) -> Tensor:
+    """Each row attends to the `cached` keys from its first up to its limit."""
+    begin, end = int(firsts.min()), int(limits.max())
+    key, value = cached[:, :, :, begin:end]
+    query = queries.unflatten(1, (-1, key.shape[-1])).transpose(0, 1)[None]
+    seen = None
+    if int(firsts.max()) > begin or int(limits.min()) < end:
+        positions = torch.arange(begin, end)
+        seen = ((firsts[:, None] <= positions) & (positions < limits[:, None])).to(query.device)
+    if key.sum().isnan() or query.sum().isnan():
+        mixed = _attend_despite_nan(query, key, value, seen, scale)
+    else:
+        mixed = functional.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)
+    return mixed[0].transpose(0, 1).flatten(1)
+
+
+def _attend_despite_nan(
+    query: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float | None
+) -> Tensor:
     """Gives NaN in just the rows that have or see one, as the kernels do.
 
     PyTorch's attention spreads it to rows for which it is masked, and turns it into 0 among very few keys.
@@ -50,6 +93,6 @@ def _attend_despite_nan(query: Tensor, key: Tensor, value: Tensor, seen: Tensor 
     spoiled = (spoiled_keys if seen is None else spoiled_keys & seen).any(-1)
     spoiled = spoiled | ~query.isfinite().all(-1).all(1)[0]
     mixed = functional.scaled_dot_product_attention(
-        query, key.nan_to_num(0, 0, 0), value, seen, enable_gqa=True
+        query, key.nan_to_num(0, 0, 0), value, seen, scale=scale, enable_gqa=True
     )
     return mixed.masked_fill(spoiled[:, None], math.nan)

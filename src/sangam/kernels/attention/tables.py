@@ -16,14 +16,35 @@ class PagedKV:
         return self.pool.shape[4]
 
 
+class AttentionShape(NamedTuple):
+    """One kind of attention layer. Each kind in a model has its own pool and its own table of tiles."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_size)
+    window: int = 0  # the sliding window, or 0. It needs `AttentionWork.limits`; see `Span.reach`
+
+
 class Span(NamedTuple):
-    """Consecutive query rows that attend to the first `keys` positions of one sequence."""
+    """Consecutive query rows that attend to the first `keys` positions of one sequence.
+
+    The same spans serve every kind of layer.
+    """
 
     first_row: int
     rows: int
     slot: int
     keys: int
     block: int = 0  # block-causal size, or 0. If set, the rows are the last of those positions
+
+    def reach(self, window: int) -> int:
+        """How many keys a row sees, counting back from its limit.
+
+        A sliding window shows it its own block, and the `window - 1` keys before that. Without a `block`,
+        the rows are the last positions and make up one block. Pages before every row's reach are never read.
+        """
+        return window - 1 + (self.block or self.rows) if window else 1 << 30
 
 
 @dataclass(frozen=True)
