@@ -90,7 +90,8 @@ def trace_the_experts(name, capability):
         )
     kv = PagedKV(x.new_empty(1, 2, 1, spec.kv_heads, 128, spec.head_size), index)
     cos_sin = x.new_empty(1, spec.head_size - spec.unrotated_size)
-    kernels.rope_and_store(x.new_empty(1, spec.qkv_size), index, index, cos_sin, kv, 0, layer.qk_norm)
+    qkv, query_scales = x.new_empty(1, spec.qkv_size), x.new_empty(1)
+    kernels.rope_and_store(qkv, index, index, cos_sin, kv, 0, layer.qk_norm, query_scales)
 
 
 def trace_packed_products(capability):

@@ -127,10 +127,13 @@ def test_rope_and_store(dtype, heads, kv_heads, head_size, rotated, normed):
     pool, angles = randn(2, 2, 4, kv_heads, 16, head_size, dtype=dtype), 9 * randn(50, rotated // 2)
     norm = RMSNorm(1 + 0.2 * randn(2, head_size, dtype=dtype), 0.1) if normed else None
     cos_sin = torch.cat((angles.cos(), angles.sin()), 1)
+    scales = 1 + randn(50).abs() / 4 if kv_heads == 4 else None
     results = []
     for kernels in (fused(), REFERENCE):
         rows, kv = qkv.clone(), PagedKV(pool.clone(), ints([[0]]))
-        kernels.rope_and_store(rows, ints([0, 49, 7, 7, 3]), ints([63, 0, -1, 17, 18]), cos_sin, kv, 1, norm)
+        kernels.rope_and_store(
+            rows, ints([0, 49, 7, 7, 3]), ints([63, 0, -1, 17, 18]), cos_sin, kv, 1, norm, scales
+        )
         results.append((rows[:, : heads * head_size], kv.pool))
     for actual, expected in zip(*results, strict=True):
         assert torch.equal(actual.isnan(), expected.isnan())

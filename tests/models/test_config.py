@@ -43,7 +43,7 @@ def test_what_the_tensor_shapes_do_not_show(open_with, config, facts):
     ("config", "cause"),
     [
         (LLADA | {"architectures": ["GPT2Model"]}, "'GPT2Model'; Sangam serves LLaDAModelLM"),
-        (LLADA | {"architectures": ["ILLaDAForCausalLM"]}, "a different architecture from LLaDA"),
+        (LLADA | {"architectures": ["ModernBertForMaskedLM"]}, "is an encoder"),
         (SDAR | {"head_dim": 127}, "cannot share a width"),
         (SDAR | {"block_size": 0}, "invalid block_size"),
         (SDAR | {"mlp_bias": True}, "mlp_bias"),

@@ -13,7 +13,9 @@ from sangam.core.errors import ConfigError
 from sangam.core.request.decoding import Decoding
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
-NAMES = sorted(path.parent.name for path in GOLDEN.glob("*/golden.json"))
+# The cases of these need methods of their own, and are in tests/engine/test_methods.py.
+OTHER_METHODS = ("LLaDA2.1-tiny", "LLaDA2.2-tiny", "nemotron")
+NAMES = sorted({path.parent.name for path in GOLDEN.glob("*/golden.json")} - {*OTHER_METHODS})
 SMALL = {"max_model_len": 256, "max_num_seqs": 8, "token_budget": 512, "kv_cache_tokens": 2048}
 
 
@@ -60,6 +62,14 @@ def test_logits_and_cases_alone_and_in_one_batch(name, device):
     requests = [request_of(case, engine.spec) for case in cases_of(name)]
     for states in ([engine.run([request])[0] for request in requests], engine.run(requests)):
         assert [outcome(state.canvas, state.commit_passes) for state in states] == expected(name)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["LLaDA2.1-tiny", "nemotron"])
+def test_logits_of_families_with_other_methods(name, device):
+    logits = golden(name)["logits"]
+    rows = Engine(GOLDEN / name, device, **SMALL).logits(logits["ids"])[logits["rows"]]
+    torch.testing.assert_close(rows, torch.tensor(logits["values"]), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

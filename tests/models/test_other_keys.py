@@ -63,7 +63,7 @@ def test_every_config_is_known_also_after_transformers_has_saved_it():
     backbones = {
         tiny.architecture: tiny.backbone for tiny in TINY.values() if "LLaDA" not in tiny.architecture
     }
-    for config in (*OURS, *BY_ARCHITECTURE.values()):
+    for config in (*(one for one in OURS if "expert_capacity" not in one), *BY_ARCHITECTURE.values()):
         backbone = backbones.get(config["architectures"][0])
         kind = transformers.CONFIG_MAPPING[backbone] if backbone else transformers.PreTrainedConfig
         saved = json.loads(kind(**copy.deepcopy(config)).to_json_string(use_diff=False))

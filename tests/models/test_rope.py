@@ -31,6 +31,8 @@ QWEN = {"type": "yarn", "factor": 4.0, ORIGINAL: 32768}
         (QWEN | {"mscale": 0.707, "mscale_all_dim": 1.0}, {}),
         (QWEN | {"mscale": 0.707, "mscale_all_dim": 0}, {}),
         (YARN_ROPE, {"rope_theta": 10.0}),
+        (QWEN | {"factor": 0.25}, {}),
+        (QWEN | {"factor": 0.25, "mscale": 2.0, "mscale_all_dim": 1.0}, {}),
         ({"type": "yarn", "factor": 8.0}, {"rope_theta": 1e4}),
     ],
 )

@@ -39,10 +39,13 @@ def models(as_json: bool) -> None:
 
 def _describe(family: Family) -> dict[str, Any]:
     by_name = [f"{_attention(block)} ({word})" for word, block in family.block_by_name.items()]
+    attention = " or ".join(by_name) or _attention(family.facts.get("causal_block"))
+    if block := family.facts.get("block_length"):
+        attention += f", and full within an open block of {block}"
     return {
         "name": family.name,
         "architectures": [name for name, other in FAMILIES.items() if other is family],
-        "attention": " or ".join(by_name) or _attention(family.facts.get("causal_block")),
+        "attention": attention,
         "checked": family.checked,
         "models": family.models,
     }

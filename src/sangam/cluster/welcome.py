@@ -121,7 +121,7 @@ def _difference(checkpoint: Checkpoint, welcome: Welcome) -> str | None:
     own = spec_from_config(
         read_config(checkpoint.folder), lambda _: welcome.spec.mask_id, welcome.spec.vocab_size
     )
-    not_from_config = ("causal_block", "tied_embeddings")  # the name and the weights have a say in these
+    not_from_config = ("causal_block", "method", "tied_embeddings")  # the name or the weights have a say
     for name in (item.name for item in fields(own) if item.name not in not_from_config):
         if getattr(own, name) != getattr(welcome.spec, name):
             return f"its config gives {name} as {getattr(own, name)}, not {getattr(welcome.spec, name)}"

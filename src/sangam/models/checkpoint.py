@@ -14,7 +14,7 @@ from sangam.models.config import read_config, spec_from_config
 from sangam.models.families import FAMILIES, Family
 from sangam.models.files import has_tokenizer, read_template_file
 from sangam.models.headers import locate_tensors, same_bytes
-from sangam.models.hints import causal_block, find_mask_id
+from sangam.models.hints import causal_block, decoding_method, find_mask_id
 from sangam.models.locations import TokenizerSource, fetch_weights, find_base, find_folder, find_tokenizer
 from sangam.models.lora.adapter import Adapter, read_adapter
 from sangam.models.lora.sources import find_adapter, holds_adapter
@@ -80,7 +80,7 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     if warn:
         _warn_of_unknown_keys(config, spec)
     block = causal_block(spec, config, folder, settings.attention, warn, own_folder)
-    spec = replace(spec, causal_block=block)
+    spec = replace(spec, causal_block=block, method=decoding_method(spec, config, folder, warn, own_folder))
     _check_flags(settings, spec)
     fetch_weights(settings, commit)
     if settings.load_format != "dummy":

@@ -11,7 +11,7 @@ from sangam.models.families import FAMILIES, UNSUPPORTED, Family
 from sangam.models.files import read_json
 from sangam.models.other_keys import refuse_unsupported_keys
 from sangam.models.quantization.config import read_quantization, with_legacy_settings
-from sangam.models.rope_config import nested_rope_keys, read_rope_scaling
+from sangam.models.rope_config import nested_rope_keys, read_query_scaling, read_rope_scaling
 from sangam.models.spec import NO_MASK, ModelSpec
 from sangam.models.values import Count, Number, Size, TokenId, checked, invalid
 
@@ -45,14 +45,18 @@ def spec_from_config(
     dense_layers = min(facts.read("dense_layers", Count, 0), layers) if gating else layers
     eos = checked("eos_token_id", config.get("eos_token_id"), TokenId | tuple[TokenId, ...] | None)
     max_positions = facts.read("max_positions")
-    scaling = read_rope_scaling(config, facts.read("rope_theta", Number), max_positions)
+    scaling = read_rope_scaling(
+        config, facts.read("rope_theta", Number), max_positions, family.scales_queries
+    )
     if scaling and scaling.kind == "yarn":  # which is added to a config without a change of its length
         max_positions = max(max_positions, int(scaling.original_positions * scaling.factor))
+    edit_tokens = _edit_tokens(facts)
     spec = facts.build(
         ModelSpec,
         architecture=architecture,
         vocab_size=_vocab_size(config, family, embedding_rows) or facts.read("vocab_size"),
         rope_scaling=scaling,
+        query_scaling=read_query_scaling(config),
         max_positions=max_positions,
         mlp_size=facts.read("mlp_size") if dense_layers else 0,
         head_size=head_size,
@@ -60,8 +64,8 @@ def spec_from_config(
         mask_id=_mask_id(config, family, find_mask),
         eos_ids=(eos,) if isinstance(eos, int) else eos or (),
         activation="silu",
-        method=family.method,
-        edit_tokens=None,
+        method="edit" if edit_tokens else family.method,
+        edit_tokens=edit_tokens,
         sliding=None,
         gating=gating,
         expert_size=facts.read("expert_size") if gating else 0,
@@ -72,6 +76,13 @@ def spec_from_config(
     if spec.mask_id >= spec.vocab_size:
         raise ConfigError(
             f"config.json has {spec.vocab_size} tokens, too few for the mask_token_id {spec.mask_id}"
+        )
+    if edit_tokens and (
+        max(edit_tokens) >= spec.vocab_size or {*edit_tokens} & {spec.mask_id, *spec.eos_ids}
+    ):
+        raise ConfigError(
+            f"config.json has the delete_token_id and split_token_id {edit_tokens}, which must be among its "
+            f"{spec.vocab_size} tokens, and neither the mask nor an eos"
         )
     return spec
 
@@ -129,6 +140,17 @@ def _gating(facts: _Facts) -> Gating:
     if gating.shared > 1:
         raise ConfigError(f"config.json has {gating.shared} shared experts; at most one is supported")
     return replace(gating, normalized=gating.normalized and chosen > 1)
+
+
+def _edit_tokens(facts: _Facts) -> tuple[int, int] | None:
+    delete, split = (facts.read(name, TokenId, None) for name in ("delete_token", "split_token"))
+    if delete is None and split is None:
+        return None
+    if delete is None or split is None or delete == split:
+        raise ConfigError(
+            f"config.json needs a delete_token_id and a split_token_id that differ, not {delete} and {split}"
+        )
+    return delete, split
 
 
 def _mask_id(config: Mapping[str, Any], family: Family, find_mask: Callable[[Family], int]) -> int:

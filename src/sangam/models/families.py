@@ -73,6 +73,9 @@ class Family:
     block_by_name: Mapping[str, int | None] = field(default_factory=dict)
     block_pattern: str | None = None  # finds the block size in the name, where config.json has none
     method: MethodName = "unmask"
+    # Finds the minor version in the name, where only that tells whether the model edits: from 1 on, it does.
+    version_pattern: str | None = None
+    scales_queries: bool = False  # by position, with the `llama_4_scaling_beta` among RoPE's settings
     mask_id: int  # as published; config.json and the tokenizer come first
     mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
     end_of_turn_tokens: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>")  # no config need name them
@@ -156,6 +159,17 @@ DREAM = Family(
     trained_length=2048,
 )
 
+# Its published config has not been seen, so nothing has a default but what Llama's format implies.
+ILLADA = Family(
+    name="iLLaDA",
+    models=("GSAI-ML/iLLaDA-8B-Instruct", "GSAI-ML/iLLaDA-8B-Base"),
+    checked="tiny random weights match Llama under a full mask; its real config, code and weights not seen",
+    config_keys=_LLAMA_KEYS,
+    harmless=(),
+    mask_id=5,
+    mask_token="<[MASK]>",
+)
+
 DLLM_QWEN3 = Family(
     name="dllm Qwen3",
     models=("dllm-hub/Qwen3-0.6B-diffusion-mdlm-v0.1", "dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1"),
@@ -235,7 +249,7 @@ LLADA_MOE = Family(
 
 LLADA2 = Family(
     name="LLaDA2",
-    models=("inclusionAI/LLaDA2.0-mini", "inclusionAI/LLaDA2.1-mini"),
+    models=tuple(f"inclusionAI/LLaDA2.{minor}-{size}" for minor in range(3) for size in ("mini", "flash")),
     config_keys=_EXPERT_KEYS
     | {
         "causal_block": ("block_size",),
@@ -246,6 +260,8 @@ LLADA2 = Family(
         "groups": ("n_group",),
         "kept_groups": ("topk_group",),
         "scale": ("routed_scaling_factor",),
+        "delete_token": ("delete_token_id",),
+        "split_token": ("split_token_id",),
     },
     facts={
         "causal_block": 32,
@@ -271,8 +287,27 @@ LLADA2 = Family(
         "shared_up": "model.layers.{}.mlp.shared_experts.up_proj",
         "shared_down": "model.layers.{}.mlp.shared_experts.down_proj",
     },
+    # Not a size or a setting, as in LLaDA2-1B, LLaDA2-1.5B and llada2_1epoch.
+    version_pattern=r"(?i)llada[-_. ]?v?2[-_.]?([012])(?!\.?[0-9]|(?!mini|flash)[a-z])",
     mask_id=156895,
     end_of_turn_tokens=LLADA_MOE.end_of_turn_tokens,
+)
+
+# Its kept KV is causal token by token. Whether a row predicts itself or the next depends on the pass.
+NEMOTRON = Family(
+    name="Nemotron-Labs-Diffusion",
+    models=tuple(f"nvidia/Nemotron-Labs-Diffusion-{size}" for size in ("3B", "8B", "14B", "8B-Base")),
+    config_keys=_LLAMA_KEYS | {"block_length": ("block_size",)},
+    facts={"causal_block": 1, "block_length": 32},
+    harmless=("dp_varying_mask_ratio",),
+    required={"dlm_paradigm": "bidirectional"},
+    tensors={part: name.replace("model.", "encoder.") for part, name in _USUAL_TENSORS.items()}
+    | {"head": "diffusion_head"},
+    method="speculate",
+    scales_queries=True,
+    mask_id=100,
+    mask_token="<SPECIAL_100>",
+    end_of_turn_tokens=("<|im_end|>",),
 )
 
 # An ordinary causal model is a block-causal one with blocks of one token and shifted logits.
@@ -306,6 +341,7 @@ QWEN3 = Family(
 # Keyed by `architectures[0]`, since `model_type` is shared between unlike models.
 FAMILIES: Mapping[str, Family] = {
     "LLaDAModelLM": LLADA,
+    "ILLaDAForCausalLM": ILLADA,
     "DreamModel": DREAM,
     "A2DQwen3LMHeadModel": DLLM_QWEN3,
     "A2DQwen2LMHeadModel": DLLM_QWEN2,
@@ -315,6 +351,7 @@ FAMILIES: Mapping[str, Family] = {
     "LLaDAMoEModel": LLADA_MOE,
     "LLaDAMoEModelLM": LLADA_MOE,
     "LLaDA2MoeModelLM": LLADA2,
+    "NemotronLabsDiffusionModel": NEMOTRON,
     "LlamaForCausalLM": LLAMA,
     "Qwen2ForCausalLM": QWEN2,
     "Qwen3ForCausalLM": QWEN3,
@@ -322,7 +359,6 @@ FAMILIES: Mapping[str, Family] = {
 
 # Diffusion models that a user may well expect to find above.
 UNSUPPORTED: Mapping[str, str] = {
-    "ILLaDAForCausalLM": "iLLaDA is a different architecture from LLaDA",
     "ModernBertForMaskedLM": "ModernBERT is an encoder, with other layers than these families have",
     "DiffusionGemmaForBlockDiffusion": "DiffusionGemma has no mask token, and decodes in another way",
 }

@@ -1,4 +1,4 @@
-"""Finds the mask token and the causal block size of checkpoints whose config.json leaves them out."""
+"""Finds the mask token, causal block size and method of checkpoints whose config.json leaves them out."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sangam.core.errors import ConfigError
+from sangam.core.request.decoding import MethodName
 from sangam.models.families import FAMILIES, Family
 from sangam.models.files import has_tokenizer, read_optional_json
 from sangam.models.spec import ModelSpec
@@ -64,7 +65,7 @@ def causal_block(
     The name of a merged `adapter` tells what its base's does not.
     """
     family = FAMILIES[spec.architecture]
-    names = [*_names(folder), *reversed(str(config.get("_name_or_path", "")).split("/"))]
+    names = _model_names(config, folder)
     tuned = _names(adapter) if adapter else []
     possible = list(family.block_by_name.values()) or [spec.causal_block]
     blocks = [block for block in possible if asked in ("auto", _kind(block))]
@@ -94,6 +95,33 @@ def causal_block(
             _kind(blocks[0]),
         )
     return blocks[0]
+
+
+def decoding_method(
+    spec: ModelSpec, config: Mapping[str, Any], folder: Path, warn: bool, adapter: Path | None
+) -> MethodName:
+    """LLaDA2.1 edits and LLaDA2.0 does not, yet their configs are the same. The nearest name decides."""
+    if (pattern := FAMILIES[spec.architecture].version_pattern) is None:
+        return spec.method
+    names = _model_names(config, folder) + (_names(adapter) if adapter else [])
+    versions = ({*re.findall(pattern, name)} for name in names)
+    minor = next((found.pop() for found in versions if len(found) == 1), "0")
+    if spec.edit_tokens:
+        choice = "Editing is on, with insertion and deletion: config.json has LLaDA2.2's edit tokens."
+    elif minor != "0":
+        choice = (
+            f"Editing is on, since the model's name says LLaDA2.{minor}. The default is quality mode: "
+            "threshold 0.7 and editing_threshold 0.5."
+        )
+    else:
+        choice = "No editing, since the model's name does not say LLaDA2.1. --editing-threshold turns it on."
+    if warn:
+        logger.info(choice)
+    return spec.method if minor == "0" else "edit"
+
+
+def _model_names(config: Mapping[str, Any], folder: Path) -> list[str]:
+    return [*_names(folder), *reversed(str(config.get("_name_or_path", "")).split("/"))]
 
 
 def _first_word(family: Family, names: list[str]) -> str | None:

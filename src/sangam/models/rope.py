@@ -8,6 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature: a query is multiplied by 1 + beta * ln(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling:
     """A pair of dimensions is *fast* or *slow* by how many turns it makes within `original_positions`."""

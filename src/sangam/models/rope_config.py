@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import msgspec
 
 from sangam.core.errors import ConfigError
-from sangam.models.rope import RopeScaling
+from sangam.models.rope import QueryScaling, RopeScaling
 from sangam.models.values import Number, Size, checked, invalid
 
+QUERY_BETA = "llama_4_scaling_beta"
 _PLACES = ("rope_parameters", "rope_scaling")  # the last that is set wins, as in transformers
 _UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
@@ -21,6 +22,8 @@ _KEYS_BY_TYPE = {
     "yarn": ("factor", "beta_slow", "beta_fast", "truncate", "attention_factor", "mscale", "mscale_all_dim"),
 }
 _Factor = Annotated[float, msgspec.Meta(ge=1, le=2**31)]
+_YarnFactor = Annotated[float, msgspec.Meta(ge=2**-31, le=2**31)]  # Nemotron's base models have 0.25
+_Beta = Annotated[float, msgspec.Meta(ge=0, le=100)]
 _Gain = Annotated[float, msgspec.Meta(gt=0, le=100)]
 
 
@@ -30,9 +33,26 @@ def nested_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: one[key] for one in nested for key in _UNSCALED if one.get(key) is not None}
 
 
-def read_rope_scaling(config: Mapping[str, Any], theta: float, max_positions: int) -> RopeScaling | None:
+def _given(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The key that holds RoPE's settings, and those of them that are set."""
     place = _PLACES[bool(config.get("rope_scaling"))]
-    given = {key: value for key, value in (config.get(place) or {}).items() if value is not None}
+    return place, {key: value for key, value in (config.get(place) or {}).items() if value is not None}
+
+
+def read_query_scaling(config: Mapping[str, Any]) -> QueryScaling | None:
+    place, given = _given(config)
+    if not (beta := checked(f"{place}.{QUERY_BETA}", given.get(QUERY_BETA, 0), _Beta)):
+        return None
+    return QueryScaling(beta, checked(_ORIGINAL, config.get(_ORIGINAL) or given.get(_ORIGINAL), Size))
+
+
+def read_rope_scaling(
+    config: Mapping[str, Any], theta: float, max_positions: int, scales_queries: bool = False
+) -> RopeScaling | None:
+    """`scales_queries` says that the family reads QUERY_BETA, which is refused in the others."""
+    place, given = _given(config)
+    if scales_queries:
+        given.pop(QUERY_BETA, None)
     kind = given.get("rope_type", given.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KEYS_BY_TYPE:
         raise ConfigError(
@@ -59,8 +79,8 @@ def read_rope_scaling(config: Mapping[str, Any], theta: float, max_positions: in
         )
     if theta <= 1:
         raise invalid("rope_theta", theta)
-    factor = read("factor", _Factor, max_positions / original)
-    growth = 0.1 * math.log(factor)
+    factor = read("factor", _YarnFactor, max_positions / original)
+    growth = 0.1 * math.log(max(factor, 1))
     magnitude = 1 + growth
     if given.get("mscale") and given.get("mscale_all_dim"):
         magnitude = (1 + growth * read("mscale", _Gain)) / (1 + growth * read("mscale_all_dim", _Gain))

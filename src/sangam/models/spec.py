@@ -1,12 +1,12 @@
 """The shape and the conventions of a model, whatever its family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sangam.core.request.decoding import MethodName
 from sangam.kernels.experts.gating import Gating
 from sangam.kernels.matmul.epilogue import Activation
 from sangam.models.quantization.config import QuantizationConfig
-from sangam.models.rope import RopeScaling
+from sangam.models.rope import QueryScaling, RopeScaling
 
 NO_MASK = -1  # the `mask_id` of an ordinary causal model, which never runs a masked row
 
@@ -44,6 +44,7 @@ class ModelSpec:
     norm_eps: float
     rope_theta: float
     rope_scaling: RopeScaling | None = None
+    query_scaling: QueryScaling | None = None
     rope_in_float32: bool = False
     unrotated_size: int = 0  # how many of each head's last dimensions RoPE does not rotate
     qkv_bias: bool = False
@@ -57,7 +58,8 @@ class ModelSpec:
     # Block-causal attention: a position sees its own block, counted from position 0, and all earlier ones.
     causal_block: int | None = None  # None is full attention
     sub_block: int | None = None  # a block's parts of this size are finished from left to right
-    method: MethodName = "unmask"  # how it is decoded, unless a request says otherwise
+    # How it is decoded, unless a request says otherwise. A name may tell this, so no fingerprint has it.
+    method: MethodName = field(default="unmask", repr=False)
     block_length: int | None = None  # where blocks are not those of `causal_block`, but begin anywhere
     edit_tokens: tuple[int, int] | None = None  # LLaDA2.2's DELETE and SPLIT
     logit_cap: float = 0.0  # the sampler takes cap * tanh(logit / cap); 0 is no cap

@@ -44,6 +44,13 @@ def rope_table(spec: ModelSpec, positions: int) -> Tensor:
     return torch.cat((angles.cos(), angles.sin()), 1) * (scaling.magnitude if scaling else 1)
 
 
+def query_scales(spec: ModelSpec, positions: int) -> Tensor | None:
+    """What the queries at each position are multiplied by, or None if that is always 1."""
+    if (scaling := spec.query_scaling) is None or positions <= scaling.period:
+        return None
+    return 1 + scaling.beta * torch.log1p(torch.arange(positions) // scaling.period)
+
+
 class Transformer:
     def __init__(
         self,
@@ -67,6 +74,8 @@ class Transformer:
         self._cos_sin = rope_table(spec, max_positions).to(
             like.device, torch.float32 if spec.rope_in_float32 else like.dtype
         )
+        scales = query_scales(spec, max_positions)
+        self._query_scales = None if scales is None else scales.to(self._cos_sin)
 
     def trunk(
         self,
@@ -85,7 +94,9 @@ class Transformer:
             self.group.broadcast(hidden)
         for index, layer in enumerate(self._layers(rows.adapters)):
             layer.qkv.apply(space, hidden, qkv, "store", layer.attention_norm)
-            kernels.rope_and_store(qkv, rows.position, rows.kv_row, self._cos_sin, kv, index, layer.qk_norm)
+            kernels.rope_and_store(
+                qkv, rows.position, rows.kv_row, self._cos_sin, kv, index, layer.qk_norm, self._query_scales
+            )
             if after_kv is not None:
                 after_kv(index)
             if index < spec.layers - 1:

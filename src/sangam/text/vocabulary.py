@@ -46,6 +46,8 @@ def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> 
     token_limit = tokenizer.size if tokenizer else size
     if token_limit > size:
         raise ConfigError(f"the tokenizer in {folder} has {token_limit} tokens, but the model only {size}")
+    if max(edit_tokens := checkpoint.spec.edit_tokens or (0,)) >= token_limit:  # which are never sampled
+        raise ConfigError(f"the tokenizer in {folder} lacks the edit tokens {edit_tokens} of config.json")
     stop_ids = _stop_ids(checkpoint, tokenizer) if checkpoint.stop_ids is None else checkpoint.stop_ids
     return Vocabulary(tokenizer, size, token_limit, stop_ids, checkpoint.spec.mask_id)
 

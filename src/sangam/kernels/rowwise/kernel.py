@@ -80,6 +80,7 @@ def rope_and_store(
     keys: tl.tensor,
     values: tl.tensor,
     gains: tl.tensor,
+    query_scales: tl.tensor,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -113,6 +114,10 @@ def rope_and_store(
     else:
         cos = tl.load(angles).to(tl.float32)
         sin = tl.load(angles + HALF).to(tl.float32)
+    if query_scales is not None:
+        query_scale = tl.load(query_scales + tl.load(positions + row)).to(tl.float32)
+        cos *= tl.where(head < HEADS, query_scale, 1.0)
+        sin *= tl.where(head < HEADS, query_scale, 1.0)
     await_inputs(EARLY)
     low = tl.load(source, exists, 0.0).to(tl.float32)
     high = tl.load(source + apart, exists, 0.0).to(tl.float32)

@@ -44,12 +44,14 @@ def rope_and_store(
     kv: PagedKV,
     layer: int,
     norm: RMSNorm | None = None,
+    query_scales: Tensor | None = None,
 ) -> None:
     """Rotate the queries in place, and write rotated keys and values to the pool's rows `kv_rows`.
 
     A negative row is padding. `cos_sin` is [positions, rotated dimensions], in the precision to
     rotate in; a head's remaining dimensions are not rotated. `norm` is applied to each query and key head
-    first, and its weight is [2, head_size]: the queries', then the keys'.
+    first, and its weight is [2, head_size]: the queries', then the keys'. `query_scales` is
+    [positions], and multiplies the rotated queries.
     """
     kv_heads, page_size, head_size = kv.pool.shape[3:]
     heads = qkv.unflatten(1, (-1, head_size))
@@ -62,6 +64,8 @@ def rope_and_store(
     low, high, rest = heads[:, :-kv_heads].to(cos.dtype).tensor_split((half, 2 * half), -1)
     rotated = torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1).to(qkv.dtype)
     heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
+    if query_scales is not None:
+        heads[:, : -2 * kv_heads] *= query_scales[positions, None, None]
     real = kv_rows >= 0
     pages, offsets = kv_rows[real] // page_size, kv_rows[real] % page_size
     keys, values = rotated[real, -kv_heads:], heads[real, -kv_heads:]
