@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from adapters import write_adapter
 from models.mock_hub import MODEL, MockHub
 from models.sparse_checkpoints import INDEX
 from models.tiny import write_tiny
@@ -156,3 +157,15 @@ def test_an_unknown_architecture_is_refused_before_any_shard_is_fetched(hub, loa
 )
 def test_a_failed_download_gets_one_line(load, arguments, cause):
     assert cause in load(**arguments)
+
+
+def test_a_draft_adapter_comes_with_its_model(hub, load, tmp_path):
+    base = TINY.parents[1] / "golden" / "nemotron"
+    draft = write_adapter(tmp_path / "linear_spec_lora", base, 4)
+    adapter = {f"{draft.name}/{path.name}": path.read_bytes() for path in draft.iterdir()}
+    hub.files = {path.name: path.read_bytes() for path in base.iterdir()} | adapter
+    folder = Path(load())
+    assert all((folder / name).read_bytes() == content for name, content in adapter.items())
+    for name in adapter:  # as in a cache that transformers filled
+        (folder / name).unlink()
+    assert load(offline=True) == str(folder)

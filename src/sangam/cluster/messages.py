@@ -44,6 +44,7 @@ class Welcome:
     chat_template: str | None = None  # the text of --chat-template, whose file only the server has
     merged: AdapterSource | None = None  # the adapter that MODEL names; the fields above are of its base
     adapters: tuple[AdapterSource, ...] = ()  # in the order of --lora-modules
+    draft_digest: str | None = None  # of the adapter in the model's own folder
 
 
 @dataclass

@@ -20,6 +20,7 @@ from sangam.models.locations import (
     names_a_folder,
 )
 from sangam.models.lora.adapter import Adapter, read_adapter
+from sangam.models.lora.draft import find_draft
 from sangam.models.lora.sources import AdapterSource, find_adapter, holds_adapter, holds_base
 from sangam.models.spec import ModelSpec
 from sangam.text.vocabulary import Vocabulary, load_vocabulary
@@ -50,6 +51,7 @@ def make_welcome(settings: Settings, checkpoint: Checkpoint, vocabulary: Vocabul
         chat_template=checkpoint.chat_template,
         merged=merged.adapter.source if merged else None,
         adapters=tuple(adapter.source for adapter in checkpoint.adapters.values()),
+        draft_digest=checkpoint.draft.source.digest if checkpoint.draft else None,
     )
 
 
@@ -91,7 +93,14 @@ def open_served_checkpoint(
     if checkpoint.tokenizer and load_vocabulary(checkpoint).digest() != welcome.tokenizer_digest:
         raise ConfigError(f"the tokenizer in {checkpoint.tokenizer_folder} is not the server's")
     fetch_weights(settings, commit)
-    return checkpoint
+    if welcome.draft_digest is None:
+        return checkpoint
+    draft = find_draft(settings, folder, commit, spec)
+    if draft is None or draft.source.digest != welcome.draft_digest:
+        raise ConfigError(
+            f"{folder} lacks the adapter that the server has in {checkpoint.family.draft_folder}/"
+        )
+    return replace(checkpoint, draft=draft)
 
 
 def _where_to_look(welcome: Welcome, own_model: str | None) -> Settings:

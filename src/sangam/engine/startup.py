@@ -60,7 +60,7 @@ def load(
     formats = choose_formats(checkpoint, settings, dtype, device)
     weight_bytes = Weights(checkpoint.spec, dtype, META, formats, rank, ranks).nbytes
     memory = memory.take(weight_bytes, "the weights", _TOO_BIG)
-    served = list(checkpoint.adapters.values())
+    served = checkpoint.stacked_adapters
     planned = AdapterWeights(served, checkpoint.spec, dtype, META, rank, ranks) if served else None
     if planned:
         memory = memory.take(planned.nbytes, "the adapters", "give fewer --lora-modules")

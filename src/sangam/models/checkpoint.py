@@ -17,6 +17,7 @@ from sangam.models.headers import locate_tensors, same_bytes
 from sangam.models.hints import causal_block, decoding_method, find_mask_id
 from sangam.models.locations import TokenizerSource, fetch_weights, find_base, find_folder, find_tokenizer
 from sangam.models.lora.adapter import Adapter, read_adapter
+from sangam.models.lora.draft import find_draft
 from sangam.models.lora.sources import find_adapter, holds_adapter
 from sangam.models.other_keys import unknown_keys
 from sangam.models.sharding import shard_of
@@ -46,6 +47,17 @@ class Checkpoint:
     chat_template: str | None = None  # the text of --chat-template
     merged: MergedAdapter | None = None  # `folder` and `commit` are then those of its base
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # of --lora-modules, by name
+    draft: Adapter | None = None  # the model's own, for the draft passes of self-speculation
+
+    @property
+    def stacked_adapters(self) -> list[Adapter]:
+        """The adapters that a pass may choose, by their number from 1."""
+        return [*self.adapters.values(), *([self.draft] if self.draft else [])]
+
+    @property
+    def draft_adapter(self) -> int:
+        """The number of `draft`, or 0, the base model's, if there is none."""
+        return len(self.adapters) + 1 if self.draft else 0
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -95,9 +107,16 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
         with _about_adapter(name):
             adapters[name] = read_adapter(*place, spec, warn)
             adapters[name].require_unmerged(spec)
+    draft = find_draft(settings, folder, commit, spec)
+    if warn and (bundled := FAMILIES[spec.architecture].draft_folder):
+        logger.info(
+            "Self-speculation drafts %s %s/.",
+            "with the adapter in" if draft else "with no adapter: there is no",
+            bundled,
+        )
     max_model_len = _max_model_len(settings, spec, warn)
     return Checkpoint(
-        folder.resolve(), spec, max_model_len, commit, None, tokenizer, chat_template, merged, adapters
+        folder.resolve(), spec, max_model_len, commit, None, tokenizer, chat_template, merged, adapters, draft
     )
 
 

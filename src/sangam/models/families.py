@@ -75,6 +75,7 @@ class Family:
     method: MethodName = "unmask"
     # Finds the minor version in the name, where only that tells whether the model edits: from 1 on, it does.
     version_pattern: str | None = None
+    draft_folder: str | None = None  # may hold a PEFT adapter for the draft passes of self-speculation
     scales_queries: bool = False  # by position, with the `llama_4_scaling_beta` among RoPE's settings
     mask_id: int  # as published; config.json and the tokenizer come first
     mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
@@ -304,6 +305,7 @@ NEMOTRON = Family(
     tensors={part: name.replace("model.", "encoder.") for part, name in _USUAL_TENSORS.items()}
     | {"head": "diffusion_head"},
     method="speculate",
+    draft_folder="linear_spec_lora",
     scales_queries=True,
     mask_id=100,
     mask_token="<SPECIAL_100>",

@@ -59,6 +59,16 @@ def download_weights(name: str, commit: str) -> None:
     download(name, commit, shards or ["model*.safetensors"])
 
 
+def download_if_reachable(name: str, commit: str, files: Sequence[str]) -> bool:
+    """Fetch files that the model can do without. False if neither the cache nor the hub can give them."""
+    try:
+        download(name, commit, files)
+    except _NotCachedError:
+        logger.warning("Going on without %s: the hub is out of reach.", ", ".join(files))
+        return False
+    return True
+
+
 def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """Fetch those of the model's files that match, and retry while the hub limits the rate."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):

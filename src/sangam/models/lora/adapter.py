@@ -20,7 +20,7 @@ _KEY = re.compile(
     r"|(?:(?P<copy>base_layer|original_module|modules_to_save)(?:\.default)?\.)?"
     r"(?P<kind>weight|bias|expert_bias))"
 )
-_SERVED_UNMERGED = ("query", "key", "value", "qkv", "output", "gate", "up", "down", "head")
+SERVED_UNMERGED = ("query", "key", "value", "qkv", "output", "gate", "up", "down", "head")
 _ROLES = {
     "lora_A": "a",
     "lora_B": "b",
@@ -55,6 +55,7 @@ class Adapter:
     folder: Path
     changes: Mapping[str, Change]  # by the name of the model's tensor
     shapes: Mapping[str, list[int]]  # of the tensors in its file
+    random: bool = False  # it has no file, and is drawn as the weights of --load-format dummy are
 
     @property
     def file(self) -> Path:
@@ -79,7 +80,7 @@ class Adapter:
                 cause = "sets use_dora"
             elif copy and not (outer and self.shapes[copy] == [spec.vocab_size, spec.hidden_size]):
                 cause = f"has its own {name} ({'modules_to_save' if name.endswith('.weight') else 'bias'})"
-            elif change.a and change.part not in _SERVED_UNMERGED:
+            elif change.a and change.part not in SERVED_UNMERGED:
                 cause = f"changes {name}, and embeddings, routers and experts cannot differ between requests"
             else:
                 continue

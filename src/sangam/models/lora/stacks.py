@@ -1,4 +1,4 @@
-"""Loads the adapters of --lora-modules into the stacks that the LoRA kernels read."""
+"""Loads the adapters of --lora-modules, and a draft adapter, into the stacks that the LoRA kernels read."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from sangam.models.stored import StoredTensors
 from sangam.models.weights import META, Weights, checkpoint_shapes
 
 Place = tuple[int | None, str]  # of a linear layer: its transformer layer, if any, and its name there
+_Factors = Iterator[tuple[Place, str, Change, Tensor, Tensor]]  # each change, with its A and its scaled B
 
 # For a matrix of the checkpoint: the linear layer that holds it, its number there, and how many that holds.
 _HELD_IN = {
@@ -62,7 +63,8 @@ class AdapterWeights:
         chunks: dict[Place, list[int]] = defaultdict(lambda: [0] * len(adapters))
         examples: dict[Place, tuple[str, Change]] = {}
         for number, adapter in enumerate(adapters):
-            adapter.check_shapes(shapes)
+            if not adapter.random:
+                adapter.check_shapes(shapes)
             for place, name, change in self._changes(adapter):
                 chunks[place][number] = max(chunks[place][number], -(-change.rank // CHUNK))
                 examples[place] = name, change
@@ -84,9 +86,8 @@ class AdapterWeights:
 
     def load(self) -> None:
         for number, adapter in enumerate(self.adapters, 1):
-            with closing(StoredTensors(adapter.folder, [adapter.file])) as stored:
-                for place, name, change in self._changes(adapter):
-                    self._store(self.stacks[place], number, name, change, stored)
+            for place, name, change, a, b in self._drawn(adapter) if adapter.random else self._read(adapter):
+                self._store(self.stacks[place], number, name, change, a, b)
 
     def check_copies(self, weights: Weights) -> None:
         """PEFT saves the base's LM head with an adapter that targets it. It must be the one that we serve."""
@@ -123,17 +124,32 @@ class AdapterWeights:
             (spec.query_size, spec.query_size + spec.kv_size) if parts == 3 else None,
         )
 
+    def _read(self, adapter: Adapter) -> _Factors:
+        with closing(StoredTensors(adapter.folder, [adapter.file])) as stored:
+            for place, name, change in self._changes(adapter):
+                assert change.a and change.b
+                b = (stored.read(change.b).float() * change.scale).to(self._like.dtype)
+                if not b.isfinite().all():
+                    raise ConfigError(f"{adapter.file}: {change.b} overflows; choose a wider --dtype")
+                yield place, name, change, stored.read(change.a, fits=b.dtype), b
+
+    def _drawn(self, adapter: Adapter) -> _Factors:
+        """The same on every worker and rank."""
+        generator = torch.Generator().manual_seed(0)
+        for place, name, change in self._changes(adapter):
+            outputs, inputs = checkpoint_shapes(self._whole)[name]
+            a, b = (
+                0.02 * torch.randn(shape, generator=generator)
+                for shape in ((change.rank, inputs), (outputs, change.rank))
+            )
+            yield place, name, change, a, b
+
     def _store(
-        self, stack: AdapterStack, number: int, name: str, change: Change, stored: StoredTensors
+        self, stack: AdapterStack, number: int, name: str, change: Change, a: Tensor, b: Tensor
     ) -> None:
-        assert change.a and change.b
-        whole = [stored.shape(change.b)[0], stored.shape(change.a)[1]]
+        whole = [len(b), a.shape[1]]
         rows, columns = own_part(self._whole, name, whole, self._shapes[name], self._rank, self._ranks)
-        a = stored.read(change.a, fits=self._like.dtype)[:, columns]
-        scaled = stored.read(change.b).float() * change.scale
-        b = torch.cat([scaled[part] for part in rows]).T.to(self._like.dtype)
-        if not b.isfinite().all():
-            raise ConfigError(f"{stored.file(change.b)}: {change.b} overflows; choose a wider --dtype")
+        a, b = a[:, columns], torch.cat([b[part] for part in rows]).T
         part = _HELD_IN[change.part][1]
         for chunk, start in enumerate(range(0, change.rank, CHUNK), int(stack.starts[number])):
             ranks = min(CHUNK, change.rank - start)
