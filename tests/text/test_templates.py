@@ -103,6 +103,17 @@ def test_otherwise_results_are_a_turn_of_the_user(tmp_path, template):
     assert token_ids.count(tokenizer.token_id("<tool_response>")) == 2
 
 
+def test_system_text_joins_the_users_turn_if_the_template_refuses_that_role(tmp_path):
+    refusal = "{% if 'system' in messages | map(attribute='role') %}{{ raise_exception('no') }}{% endif %}"
+    tokenizer = Tokenizer(with_template(tmp_path / "model", refusal + TURNS))
+    turns = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Yes?"), ("user", "A"), ("user", "B")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    text = tokenizer.decode(encoded(tokenizer, messages))
+    assert text == "[user: Be brief.\n\nHi][assistant: Yes?][user: A][user: B]"
+    text = tokenizer.decode(encoded(tokenizer, messages[1:2], tools=[PING]))
+    assert text.startswith("[user: ") and "ping" in text and text.endswith("\n\nHi]")
+
+
 def test_generation_tags_render_as_their_content(tmp_path):
     template = (
         "{% set seen = 0 %}{% for m in messages %}\n  {% generation %}\n{% set seen = 1 %}{{ m.content }}\n"

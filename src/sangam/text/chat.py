@@ -89,6 +89,7 @@ class ChatTemplate:
         self._reserved = {*_OWN_VARIABLES, *environment.globals}
         names_the_role = any(node.value == "tool" for node in tree.find_all(nodes.Const))
         self._has_tool_role = names_the_role and self._shows_a_result()
+        self._refuses_system = self._renders("user") and not self._renders("system", "user")
 
     def render(self, messages: list[Message], options: ChatOptions, end_marker: str) -> str:
         """`end_marker` is any text that is in no message."""
@@ -101,6 +102,8 @@ class ChatTemplate:
             messages = _with_instruction(messages, describe_tools(options.tools))
         if not self._has_tool_role:
             messages = _with_results_as_user_turns(messages)
+        if self._refuses_system:
+            messages = _with_system_in_user_turns(messages)
         if not options.continue_final_message:
             return self._run(messages, variables) + options.reply_start
         # Some templates end with the next turn's header whatever they are told, so the text is cut.
@@ -123,6 +126,13 @@ class ChatTemplate:
         except RequestError:
             return False
 
+    def _renders(self, *roles: str) -> bool:
+        try:
+            self._run([Message(role, "Go.") for role in roles], {"add_generation_prompt": True})
+        except RequestError:
+            return False
+        return True
+
     def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
         plain = [{"role": role, "content": content, **details} for role, content, details in messages]
         try:
@@ -140,6 +150,17 @@ def _with_results_as_user_turns(messages: list[Message]) -> list[Message]:
             turns.append(Message("user", "\n".join(spell_result(result.content) for result in run)))
         else:
             turns += run
+    return turns
+
+
+def _with_system_in_user_turns(messages: list[Message]) -> list[Message]:
+    """For a template without a system role, as iLLaDA's is. Its text joins the user's turn next to it."""
+    turns: list[Message] = []
+    for _, run in groupby(messages, lambda message: message.role in ("system", "user")):
+        adjacent = list(run)
+        if any(message.role == "system" for message in adjacent):
+            adjacent = [Message("user", "\n\n".join(filter(None, (one.content for one in adjacent))))]
+        turns += adjacent
     return turns
 
 
