@@ -56,6 +56,17 @@ def _fp8_blocks(outputs, inputs):
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
 
 
+def _modelopt_nvfp4(outputs, inputs):
+    parts, weight = _nvfp4(outputs, inputs)
+    scales = {"weight_scale": parts["weight_scale"], "weight_scale_2": 1 / parts["weight_global_scale"][0]}
+    return scales | {"weight": parts["weight_packed"], "input_scale": torch.tensor(0.1)}, weight
+
+
+def _modelopt_fp8(outputs, inputs):
+    codes, scale = torch.randn(outputs, inputs).to(torch.float8_e4m3fn), (torch.rand(()) + 0.5) * inputs**-0.5
+    return {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}, codes.float() * scale
+
+
 def _compressed(format, **weights):
     group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": GROUP} | weights}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
@@ -67,6 +78,8 @@ FORMATS = {
     "int4": (_int4, _compressed("pack-quantized", type="int", strategy="group", symmetric=False)),
     "nvfp4": (_nvfp4, _compressed("nvfp4-pack-quantized", type="float", strategy="tensor_group")),
     "fp8": (_fp8_blocks, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}),
+    "modelopt-nvfp4": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "modelopt-fp8": (_modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
 }
 
 

@@ -189,7 +189,11 @@ def test_an_older_tools_own_file_stands_in_for_the_config(tmp_path, name, file, 
     ("file", "content", "cause"),
     [
         ("quantize_config.json", {"bits": 3}, "bits to 3"),
-        ("hf_quant_config.json", {}, "quant_method to 'modelopt'"),
+        (
+            "hf_quant_config.json",
+            {"quantization": {"quant_algo": "MXFP8"}},
+            "quantization.quant_algo to 'MXFP8'",
+        ),
     ],
 )
 def test_an_older_tools_file_is_refused_by_its_own_name(tmp_path, file, content, cause):
@@ -201,10 +205,7 @@ def test_an_older_tools_file_is_refused_by_its_own_name(tmp_path, file, content,
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        *(
-            ("awq", "quant_method", method)
-            for method in ("bitsandbytes", "modelopt", "mxfp4", "torchao", DROP)
-        ),
+        *(("awq", "quant_method", method) for method in ("bitsandbytes", "mxfp4", "torchao", DROP)),
         ("ct-fp8-channel", "kv_cache_scheme", {"num_bits": 8, "type": "float"}),
         ("ct-int4", "transform_config", {"config_groups": {"u": {"type": "hadamard"}}}),
         ("ct-int4", "sparsity_config", {"format": "sparse-24-bitmask"}),

@@ -90,7 +90,7 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
         config, partial(find_mask_id, _tokenizer_folder(tokenizer, own_folder, folder), warn=warn)
     )
     if warn:
-        _warn_of_unknown_keys(config, spec)
+        _warn_of_ignored_keys(config, spec)
     block = causal_block(spec, config, folder, settings.attention, warn, own_folder)
     spec = replace(spec, causal_block=block, method=decoding_method(spec, config, folder, warn, own_folder))
     _check_flags(settings, spec)
@@ -120,7 +120,11 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     )
 
 
-def _warn_of_unknown_keys(config: Mapping[str, Any], spec: ModelSpec) -> None:
+def _warn_of_ignored_keys(config: Mapping[str, Any], spec: ModelSpec) -> None:
+    if spec.quantization and spec.quantization.rounds_kv:
+        logger.warning(
+            "The checkpoint has scales for a quantized KV cache. They are unused: KV is held in --dtype."
+        )
     if unknown := unknown_keys(config, spec):
         logger.warning(
             "config.json has keys that Sangam does not know, and ignores: %s. If the model's own code uses "

@@ -26,8 +26,10 @@ class WeightReader:
             stored.tie(*FAMILIES[spec.architecture].embedding_and_head)
         self.schemes: dict[str, Scheme] = {}  # of the matrices that are quantized
         weight_of: dict[str, str] = {}  # for each tensor that is a part of one
+        names = list(stored.names)
         if spec.quantization is not None:
             self._quantized = quantized = QuantizedTensors(spec.quantization, stored)
+            names = [name for name in names if not quantized.is_kv_scale(name)]
             for name, shape in shapes.items():
                 if len(shape) != 2:
                     continue
@@ -37,7 +39,7 @@ class WeightReader:
                     weight_of[name] = name  # its codes may be stored under that very name
                 weight_of |= {part: name for part in quantized.names(prefix) if part not in shapes}
         files: dict[str, Path] = {}
-        for name in stored.names:
+        for name in names:
             if name in weight_of or _is_needed(stored, name, shapes):
                 files.setdefault(weight_of.get(name, name), stored.file(name))
         if missing := sorted(name for name in shapes if name not in stored and name not in self.schemes):

@@ -1,4 +1,4 @@
-"""The tensors of compressed-tensors, and of the FP8 format, which differs from it in names."""
+"""The tensors of compressed-tensors, and of the FP8 and ModelOpt formats, which differ from it in names."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from sangam.models.quantization.config import WeightRule
 from sangam.models.quantization.projection import FLOATS, StoredProjection, ceil_div, unpack
 
 _ONE_NUMBER: tuple[list[int], ...] = ([], [1], [1, 1])
-_ZEROS, _GLOBAL_SCALE = "weight_zero_point", "weight_global_scale"
+_ZEROS = "weight_zero_point"
 
 
 class ScaledProjection(StoredProjection):
@@ -108,20 +108,34 @@ class ScaledProjection(StoredProjection):
 class Nvfp4Projection(StoredProjection):
     """compressed-tensors' NVFP4: two weights in a byte, FP8 scales, and a global scale that divides."""
 
-    PARTS = frozenset({"weight_packed", "weight_scale", _GLOBAL_SCALE})
+    WEIGHT, GLOBAL_SCALE = "weight_packed", "weight_global_scale"
+    PARTS = frozenset({WEIGHT, "weight_scale", GLOBAL_SCALE})
 
     def inspect(self) -> Scheme:
-        self.rules("weight_packed", "fp4")
-        self.expect("weight_packed", "U8", [self.outputs, ceil_div(self.inputs, 2)])
+        self.rules(self.WEIGHT, "fp4")
+        self.expect(self.WEIGHT, "U8", [self.outputs, ceil_div(self.inputs, 2)])
         self.expect("weight_scale", "F8_E4M3", [self.outputs, ceil_div(self.inputs, 16)])
-        self.dtype(_GLOBAL_SCALE, *FLOATS)
-        self.shape(_GLOBAL_SCALE, *_ONE_NUMBER)
+        self.dtype(self.GLOBAL_SCALE, *FLOATS)
+        self.shape(self.GLOBAL_SCALE, *_ONE_NUMBER)
         return Scheme("fp4", 16, torch.float8_e4m3fn)
 
     def read(self, device: torch.device | str) -> Codes:
-        global_scale = self.tensor(_GLOBAL_SCALE).item()
-        if abs(global_scale) < torch.finfo(torch.float32).tiny:
-            raise self.error(_GLOBAL_SCALE, "is zero, and the weights are divided by it")
-        codes = unpack(self.tensor("weight_packed", device), 4)[:, : self.inputs].contiguous()
-        row_scales = torch.full((self.outputs,), 1 / global_scale, dtype=torch.float32, device=device)
+        row_scales = torch.full((self.outputs,), self._factor(), dtype=torch.float32, device=device)
+        codes = unpack(self.tensor(self.WEIGHT, device), 4)[:, : self.inputs].contiguous()
         return Codes(self.scheme, codes, self.tensor("weight_scale", device), row_scales=row_scales)
+
+    def _factor(self) -> float:
+        global_scale: float = self.tensor(self.GLOBAL_SCALE).item()
+        if abs(global_scale) < torch.finfo(torch.float32).tiny:
+            raise self.error(self.GLOBAL_SCALE, "is zero, and the weights are divided by it")
+        return 1 / global_scale
+
+
+class ModelOptNvfp4Projection(Nvfp4Projection):
+    """The same codes under ModelOpt's names, with a global scale that multiplies."""
+
+    WEIGHT, GLOBAL_SCALE = "weight", "weight_scale_2"
+    PARTS = frozenset({WEIGHT, "weight_scale", GLOBAL_SCALE})
+
+    def _factor(self) -> float:
+        return self.tensor(self.GLOBAL_SCALE).item()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,7 +23,7 @@ CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is com
 
 # Not imported from the kernels, since the front process reads this file without torch.
 CodeKind = Literal["int4", "int8", "fp4", "fp8"]
-Packing = Literal["compressed-tensors", "fp8", "gptq", "gptq_v2", "awq"]
+Packing = Literal["compressed-tensors", "fp8", "gptq", "gptq_v2", "awq", "modelopt"]
 
 _GroupSize = Annotated[int, msgspec.Meta(ge=-1, lt=2**31)]  # -1 and 0 mean a whole row
 
@@ -33,6 +33,8 @@ _UNSUPPORTED_KEYS = re.compile(
     r".*(rotation|hadamard|spinquant|quarot).*|transform_config|adapter"
     r"|kv_cache_(scheme|quant_algo)|static_(kv|attention)_dtype|moe_sparsity_config"
 )
+# ModelOpt sets these by default. Its weights do not depend on them, so we keep KV unrounded.
+_MODELOPT_KV_KEYS = ("kv_cache_quant_algo", "kv_cache_scheme")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class QuantizationConfig:
     packing: Packing
     rules: tuple[WeightRule, ...]
     rounds_activations: bool = False  # whether it was made to run with quantized activations
+    rounds_kv: bool = False  # or with a quantized KV cache, whose scales are then stored too
 
     @property
     def nearest(self) -> Literal["int4", "int8", "fp8"]:
@@ -109,8 +112,8 @@ class _Section:
             if self.values.get(key):
                 raise ConfigError(f"{self._file} sets {self._path}{key}, which is not supported")
 
-    def refuse_unsupported(self) -> None:
-        self.refuse(*filter(_UNSUPPORTED_KEYS.fullmatch, self.values))
+    def refuse_unsupported(self, *allowed: str) -> None:
+        self.refuse(*(key for key in self.values if _UNSUPPORTED_KEYS.fullmatch(key) and key not in allowed))
 
     def section(self, key: str) -> "_Section":
         return _Section(self.get(key, dict[str, Any], {}), self._file, f"{self._path}{key}.")
@@ -121,8 +124,10 @@ class _Section:
 
 
 def _read_settings(section: _Section) -> QuantizationConfig:
-    method = section.choice("quant_method", tuple(_METHODS))
-    section.refuse_unsupported()
+    # Older releases of ModelOpt name no method.
+    implied = "modelopt" if section.values.keys() & {"quant_algo", "quantization"} else None
+    method = section.choice("quant_method", tuple(_METHODS), implied)
+    section.refuse_unsupported(*(_MODELOPT_KV_KEYS if _METHODS[method] is _modelopt else ()))
     return _METHODS[method](section)
 
 
@@ -237,10 +242,31 @@ def _auto_round(section: _Section) -> QuantizationConfig:
     return _config(packing, rules, rounds=section.get("act_bits", int, 16) < 16)
 
 
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+
+
+def _modelopt(section: _Section) -> QuantizationConfig:
+    """hf_quant_config.json nests the keys that config.json has side by side."""
+    if section.values.get("quantization"):
+        (section := section.section("quantization")).refuse_unsupported(*_MODELOPT_KV_KEYS)
+    mixed = section.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "MIXED_PRECISION")) == "MIXED_PRECISION"
+    rules, rounds = [], False
+    for part in section.sections("quantized_layers") if mixed else [section]:
+        algorithm = part.choice("quant_algo", _MODELOPT_ALGORITHMS)
+        part.refuse("has_zero_point", "pre_quant_scale")
+        fp4 = algorithm.endswith("NVFP4")
+        rules.append(WeightRule("fp4", part.choice("group_size", (16,), 16)) if fp4 else WeightRule("fp8"))
+        rounds |= not algorithm.startswith("W4A16")
+    rounds_kv = any(_spelling(section.values.get(key) or None) != "none" for key in _MODELOPT_KV_KEYS)
+    return replace(_config("modelopt", rules, rounds), rounds_kv=rounds_kv)
+
+
 _METHODS: Mapping[str, Callable[[_Section], QuantizationConfig]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
     "awq": _awq,
     "auto-round": _auto_round,
+    "modelopt": _modelopt,
+    "modelopt_fp4": _modelopt,
 }

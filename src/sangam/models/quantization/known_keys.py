@@ -29,6 +29,10 @@ _OF_KERNELS = """
     backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length do_fuse
     fuse_max_seq_len modules_to_fuse run_compressed dequantize use_optimized_inference
 """
+_OF_MODELOPT = """
+    producer quant_library quantization quant_algo group_size quantized_layers exclude_modules has_zero_point
+    pre_quant_scale kv_cache_quant_algo kv_cache_scheme kv_cache_quantized_layers
+"""
 _OF_GROUP = "targets weights input_activations output_activations format"
 _OF_WEIGHTS = """
     num_bits type symmetric group_size strategy block_structure dynamic actorder scale_dtype zp_dtype
@@ -42,7 +46,10 @@ def unknown_quantization_keys(config: Mapping[str, Any]) -> Iterator[str]:
     if not (key := next(filter(config.get, CONFIG_KEYS), None)):
         return
     settings = config[key]
-    yield from _unknown(key, settings, _OF_FORMAT + _OF_MODULES + _OF_CALIBRATION + _OF_KERNELS)
+    yield from _unknown(
+        key, settings, _OF_FORMAT + _OF_MODULES + _OF_CALIBRATION + _OF_KERNELS + _OF_MODELOPT
+    )
+    yield from _unknown(f"{key}.quantization", settings.get("quantization"), _OF_MODELOPT)
     if isinstance(groups := settings.get("config_groups"), dict):
         for name, group in groups.items():
             if isinstance(group, dict):

@@ -8,7 +8,7 @@ import torch
 from sangam.core.errors import ConfigError
 from sangam.kernels.packed.codes import Codes, Scheme
 from sangam.models.headers import FLOAT_TYPES
-from sangam.models.quantization.compressed import Nvfp4Projection, ScaledProjection
+from sangam.models.quantization.compressed import ModelOptNvfp4Projection, Nvfp4Projection, ScaledProjection
 from sangam.models.quantization.config import QuantizationConfig
 from sangam.models.quantization.gptq import AwqProjection, GptqProjection
 from sangam.models.quantization.projection import StoredProjection
@@ -19,6 +19,7 @@ _ACTIVATION_PARTS = frozenset(
     {"activation_scale"}
     | {f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point", "global_scale")}
 )
+_KV_PARTS = frozenset({"k_scale", "v_scale", "k_bias", "v_bias"})
 _BIASES = frozenset({"bias", "expert_bias"})  # the model's own tensors, which share a matrix's prefix
 
 
@@ -35,7 +36,12 @@ class QuantizedTensors:
             if name.endswith(".act.scales"):
                 raise ConfigError(f"the checkpoint's {name} scales an activation, which is not supported")
             prefix, _, part = name.rpartition(".")
-            self._parts[prefix].add(part)
+            if not self.is_kv_scale(name):
+                self._parts[prefix].add(part)
+
+    def is_kv_scale(self, name: str) -> bool:
+        """Whether the tensor only says how to round the KV cache, which we do not."""
+        return self._config.rounds_kv and name.rpartition(".")[2] in _KV_PARTS
 
     def scheme(self, prefix: str, shape: Sequence[int]) -> Scheme | None:
         """How the matrix of `shape`, (outputs, inputs), is quantized; None if it is not."""
@@ -73,6 +79,7 @@ class QuantizedTensors:
         packing = self._config.packing
         if packing in ("gptq", "gptq_v2", "awq"):
             return AwqProjection if packing == "awq" else GptqProjection
-        packed = f"{prefix}.weight_packed"
+        nvfp4 = ModelOptNvfp4Projection if packing == "modelopt" else Nvfp4Projection
+        packed = f"{prefix}.{nvfp4.WEIGHT}"
         is_nvfp4 = packed in self._stored and self._stored.dtype(packed) == "U8"
-        return Nvfp4Projection if is_nvfp4 else ScaledProjection
+        return nvfp4 if is_nvfp4 else ScaledProjection
