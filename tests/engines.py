@@ -15,6 +15,7 @@ from oracle_requests import FOLDERS, ORACLE, request_fields
 
 from sangam.core.messages import Keep, Prefill, Release
 from sangam.core.request.decoding import Decoding
+from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import Pass, PassBuilder
 from sangam.core.request.rules import Commit
 from sangam.core.request.state import RequestState
@@ -65,7 +66,7 @@ class Engine:
         options = {"dtype": "float32", "kv_cache_tokens": 16384} | options
         settings = Settings(model=str(FOLDERS.get(model, model)), device=device, **options)
         checkpoint = open_checkpoint(settings)
-        self.spec = checkpoint.spec
+        self.checkpoint, self.spec = checkpoint, checkpoint.spec
         self._followers = [queue.SimpleQueue() for _ in range(1, ranks)]
 
         def load_rank(rank):
@@ -88,9 +89,9 @@ class Engine:
                 weakref.finalize(self, steps.put, None).atexit = False
             self.loaded = load_rank(0)
         self.stream = torch.cuda.current_stream() if device == "cuda" else None
-        self.scheduler = Scheduler(
-            self.loaded.capacity, PassBuilder(self.spec.shifted, settings.forced_commits)
-        )
+        builder = PassBuilder(self.spec.shifted, settings.forced_commits)
+        methods = Methods(self.loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
+        self.scheduler = Scheduler(self.loaded.capacity, builder, methods=methods)
         self.states = {}
         self.not_finite = None  # a test that expects such failures puts a list here, for their requests
         self.steps = []  # the rows of each step's prefills, by request
@@ -114,7 +115,7 @@ class Engine:
                 self.not_finite.append(report.request)
                 self.loop.commands.put(Release(report.request, report.attempt))
                 continue
-            self.states[report.request].commit(report.offsets, report.tokens)
+            self.states[report.request].commit(report.offsets, report.tokens, report.final)
             self.scores[report.request].update(zip(report.offsets, report.scores or (), strict=False))
 
     def submit(self, state):

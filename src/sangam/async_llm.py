@@ -18,6 +18,7 @@ from sangam.models.spec import NO_MASK, ModelSpec
 from sangam.params import SamplingParams, in_terms_of_flags
 from sangam.prepare.decoding import Limits, resolve
 from sangam.prepare.defaults import Defaults
+from sangam.prepare.methods import ModelMethod
 from sangam.prepare.preparer import Preparer
 from sangam.prepare.prompts import PromptEncoder, split_prompts
 from sangam.prepare.request import GenerationRequest, PreparedChoice
@@ -45,6 +46,7 @@ class _Loaded:
     grammars: Grammars
     cluster: Cluster
     spec: ModelSpec
+    method: ModelMethod
 
 
 class AsyncLLM:
@@ -105,7 +107,8 @@ class AsyncLLM:
             cluster = Cluster(self.settings, checkpoint, vocabulary, self.activity)
             grammars = Grammars(lambda: vocabulary)
             grammars.prepare()
-            self._loaded = _Loaded(vocabulary, PromptEncoder(vocabulary), grammars, cluster, checkpoint.spec)
+            encoder, method = PromptEncoder(vocabulary), ModelMethod.of(checkpoint)
+            self._loaded = _Loaded(vocabulary, encoder, grammars, cluster, checkpoint.spec, method)
 
     async def start(self) -> None:
         """Return once the workers can answer."""
@@ -280,6 +283,7 @@ class AsyncLLM:
             causal_block=loaded.spec.causal_block,
             sub_block=loaded.spec.sub_block,
             has_mask=loaded.spec.mask_id != NO_MASK,
+            method=loaded.method,
             prefix_caching=self.settings.enable_prefix_caching,
             model=self.settings.model,
             adapters=tuple(self.settings.adapters),

@@ -66,6 +66,26 @@ class SamplingParams:
     stop_last: StrictBool | None = _flag(
         "Rank stop tokens below all others, so that a block's text comes first."
     )
+    editing_threshold: _Share | None = _flag(
+        "Rewrite a token of the open block where another is more likely than this. 0.5 for LLaDA2.1 and 2.2."
+    )
+    max_post_steps: Int | None = _flag(
+        "Most editing passes after a block's last mask is filled; 16 by default.", ge=0, le=1000
+    )
+    mode: Literal["speculative", "diffusion", "autoregressive"] | None = _flag(
+        "How Nemotron decodes; speculative by default."
+    )
+    entropy_bound: Float | None = _flag("DiffusionGemma: the entropy, in nats, that a pass may accept.", ge=0)
+    max_denoising_steps: _Passes | None = _flag("DiffusionGemma: most passes for a canvas.")
+    t_min: Float | None = _flag("DiffusionGemma: the temperature that a canvas cools to.", ge=0, le=100)
+    t_max: Float | None = _flag("DiffusionGemma: the temperature of a canvas's first pass.", ge=0, le=100)
+    stability_threshold: Int | None = _flag(
+        "DiffusionGemma: a canvas may end once so many passes have not changed it.", ge=0, le=16384
+    )
+    confidence_threshold: Float | None = _flag(
+        "DiffusionGemma: a canvas may end once its mean entropy is below this.", ge=0
+    )
+    initial_canvas: compound.Canvas | None = optional("DiffusionGemma: the first canvas, in place of noise.")
     temperature: Float | None = _flag("0, the default, is greedy.", ge=0, le=100)
     top_k: Int | None = _flag("Draw from this many likeliest tokens; 0 or -1 is all.", ge=-1, le=_MAX_INT)
     top_p: _Share | None = _flag("Draw from the likeliest tokens that hold this much probability.")

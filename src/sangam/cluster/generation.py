@@ -42,8 +42,8 @@ class Generation:
     def advance(self, passed: Passed) -> bool:
         """Take in the state's latest pass, and say whether the reply is complete."""
         state = self.state
-        if state.passes == 1:
-            self.cached_tokens = passed.reused
+        if state.passes <= 1:
+            self.cached_tokens = max(self.cached_tokens, passed.reused)
         if passed.scores:
             scored = zip(passed.offsets, passed.scores, strict=True)
             self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))

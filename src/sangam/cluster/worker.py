@@ -36,6 +36,7 @@ from sangam.cluster.uplink import Uplink
 from sangam.cluster.welcome import open_served_checkpoint
 from sangam.core.errors import ConfigError, SangamError
 from sangam.core.messages import Command, Report, Stepped
+from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import PassBuilder
 from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.settings import TOKEN_VARIABLE, Dtype, Settings
@@ -82,7 +83,8 @@ class Worker:
         loaded, pool = ranks.own.loaded, ranks.own.runner.slots.kv.pool
 
         builder = PassBuilder(checkpoint.spec.shifted, settings.forced_commits)
-        self._scheduler = Scheduler(loaded.capacity, builder, settings.ordering == "fewest-blocks")
+        methods = Methods(loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
+        self._scheduler = Scheduler(loaded.capacity, builder, settings.ordering == "fewest-blocks", methods)
         self._free_pages = loaded.capacity.pages
         self._loop = WorkerLoop(self._scheduler, ranks, ranks, self._report, pool.is_cuda, time.monotonic)
         loaded.grammars.prepare()

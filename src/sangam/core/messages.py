@@ -96,6 +96,7 @@ class Passed:
     failure: str | None = None
     reused: int = 0  # positions whose KV the pass found in the prefix cache
     not_finite: bool = False  # its logits were not, so the request only waits for its `Release`
+    final: int | None = None  # see `RequestState.commit`
 
 
 @dataclass(slots=True)

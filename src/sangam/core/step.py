@@ -50,9 +50,29 @@ class Step(NamedTuple):
     hand_offs: Sequence[KVTransfer] = ()  # the prefills whose KV another worker will fetch
 
 
+class Pick(NamedTuple):
+    """A token for one position."""
+
+    token: int
+    confidence: float  # NaN if the logits were not finite
+    score: TokenScore | None = None  # if `logprobs` is set
+
+
+class Prediction(NamedTuple):
+    """The answer to a pass's `Query`, with an entry for each candidate."""
+
+    drawn: list[Pick]
+    best: list[Pick]  # the likeliest; the same as `drawn` for models whose method never tells them apart
+    entropies: list[float]  # in nats, after the temperature; only for "denoise"
+
+    def without_first(self, count: int) -> "Prediction":
+        return Prediction(self.drawn[count:], self.best[count:], self.entropies[count:]) if count else self
+
+
 class StepResult(NamedTuple):
     """What a step committed."""
 
     tokens: list[int]  # one for each candidate of each pass, in order; negative where none was committed
     scores: Mapping[int, list[TokenScore]] = {}  # of the committed tokens, by slot, if `logprobs` is set
     failures: Mapping[int, str] = {}  # by slot: why the request cannot go on
+    predictions: Mapping[int, Prediction] = {}  # by slot, for the passes with a `query`

@@ -12,10 +12,10 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from sangam.core.request.passes import Pass
+from sangam.core.request.rules import is_confident
 from sangam.core.request.state import MASKED, pinned
 from sangam.core.step import NewSequence
 from sangam.engine.packing import to_device
-from sangam.kernels.sampling.commit_rule import is_confident
 from sangam.text.trial import cause_of
 
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from sangam.core.request.decoding import Decoding
+from sangam.core.request.passes import Pass
 from sangam.core.request.state import MASKED, first_canvas
 from sangam.core.step import Step
 from sangam.engine.packing import Array, PackedTables
@@ -32,7 +34,7 @@ class TrunkInputs:
         self._size, self._kernels, self._slots = size, kernels, slots
         sizes = dict.fromkeys(("token_index", "position", "kv_row"), size)
         sizes["adapters"] = adapters and AdapterTiles.table_size(size, adapters)
-        tables, attention = _with_attention(sizes, size, passes, kernels, slots, spec)
+        tables, attention = _with_attention(sizes, size, 2 * passes, kernels, slots, spec)
         self._tables = tables
         tiles = AdapterTiles(tables["adapters"]) if adapters else None
         self.rows = TrunkRows(tables["token_index"], tables["position"], tables["kv_row"], attention, tiles)
@@ -40,6 +42,7 @@ class TrunkInputs:
     def fill(self, step: Step) -> None:
         slots, spans, limited = self._slots, self.rows.attention.spans, self.rows.attention.limits is not None
         spans.clear()
+        adapters = []  # of each span
         with self._tables.fill() as host:
             end = 0
             for slot, pass_ in step.passes.items():
@@ -50,19 +53,27 @@ class TrunkInputs:
                 host["kv_row"][start:end] = slots.kv_rows[slot][index]
                 positions, token_index = host["position"][start:end], host["token_index"][start:end]
                 positions[:] = slots.positions[index]
-                block = decoding.block_length if decoding.causal else 0
-                if limited:
-                    host["limits"][start:end] = (positions // block + 1) * block if block else pass_.keys
+                # The rows before `middle` follow the model's causal mask, and the others see every key.
+                block = decoding.attention_block
+                middle = end - (pass_.keys - (pass_.open_from or pass_.keys)) if decoding.causal else start
+                if start < middle:
+                    spans.append(Span(start, middle - start, slot, rows[middle - start - 1] + 1, block))
+                    adapters.append(decoding.adapter)
+                    host["limits"][start:middle] = (positions[: middle - start] // block + 1) * block
+                if middle < end:
+                    spans.append(Span(middle, end - middle, slot, pass_.keys))
+                    adapters.append(adapter_of(pass_, decoding))
+                    if limited:
+                        host["limits"][middle:end] = pass_.keys
                 if decoding.suffix_window is not None and rows[-1] == pass_.keys - 1:
                     positions[-1] = seq.length - 1  # see `keys_in_block`
                 np.add(positions, slot * slots.stride, token_index)
                 if pass_.rebuilds:
                     first = np.array(seq.prompt + first_canvas(decoding))
                     token_index[first[positions] == MASKED] = slots.always_masked
-                spans.append(Span(start, end - start, slot, pass_.keys, block))
             host["kv_row"][end:] = -1
             if self.rows.adapters is not None:
-                _fill_adapters(step, spans, self._size, slots, host["adapters"])
+                _fill_adapters(adapters, spans, self._size, host["adapters"])
             self._kernels.fill_attention_table(spans, self._size, host["tiles"])
 
 
@@ -102,25 +113,26 @@ class HeadInputs:
             seq, commit = self._slots.sequences[slot], pass_.commit
             decoding, prompt_length, size = seq.decoding, len(seq.prompt), len(pass_.candidates)
             spans.append(Span(len(offsets), size, slot, pass_.keys))
-            draws = decoding.temperature > 0 or commit.most > commit.fewest
-            key = noise.pass_key(decoding.seed, pass_.number) if draws else (0, 0)
+            temperature, draw, shifted, committable = decoding.temperature, pass_.number, self._shifted, size
+            if query := pass_.query:
+                temperature, draw, shifted, committable = query.temperature, query.draw, query.shifted, 0
+            draws = temperature > 0 or commit.most > commit.fewest
+            key = noise.pass_key(decoding.seed, draw) if draws else (0, 0)
             by_entropy = decoding.confidence == "entropy"
             counts += PassCounts(
-                len(offsets), size, commit.fewest, commit.most, *key, by_entropy, decoding.top_k
+                len(offsets), committable, commit.fewest, commit.most, *key, by_entropy, decoding.top_k
             )
-            reach = -decoding.temperature * math.log(decoding.min_p) if decoding.min_p else math.inf
-            rules += PassRule(commit.threshold, commit.factor, decoding.temperature, decoding.top_p, reach)
+            reach = -temperature * math.log(decoding.min_p) if decoding.min_p else math.inf
+            rules += PassRule(commit.threshold, commit.factor, temperature, decoding.top_p, reach)
             offsets += pass_.candidates
             # A shifted model predicts each position from the row before it.
-            trunk_rows += _row_indices(
-                pass_.candidates, prompt_length - self._shifted, pass_.rows, trunk_start
-            )
-            block = decoding.block_length if decoding.causal else pass_.keys
-            origins.append((index, slot, prompt_length, block))
+            trunk_rows += _row_indices(pass_.candidates, prompt_length - shifted, pass_.rows, trunk_start)
+            block = decoding.attention_block if decoding.causal and not pass_.open_from else pass_.keys
+            origins.append((index, slot, prompt_length, block, shifted, adapter_of(pass_, decoding)))
             trunk_start += len(pass_.rows)
 
         for_each_row = np.repeat(np.array(origins), [span.rows for span in spans], axis=0)
-        indices, row_slots, prompt_lengths, blocks = for_each_row.T
+        indices, row_slots, prompt_lengths, blocks, shifts, _ = for_each_row.T
         positions = prompt_lengths + offsets
         real = len(offsets)
         with self._tables.fill() as host:
@@ -129,11 +141,11 @@ class HeadInputs:
             host["token_index"][:real] = row_slots * self._slots.stride + positions
             host["trunk_row"][:real] = trunk_rows
             if self.attention.limits is not None:
-                host["limits"][:real] = ((positions - self._shifted) // blocks + 1) * blocks
+                host["limits"][:real] = ((positions - shifts) // blocks + 1) * blocks
             host["counts"][: len(counts)] = counts
             host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)
             if self.adapters is not None:
-                _fill_adapters(step, spans, self._size, self._slots, host["adapters"])
+                _fill_adapters([origin[-1] for origin in origins], spans, self._size, host["adapters"])
             self._kernels.fill_attention_table(spans, self._size, host["tiles"])
 
 
@@ -146,9 +158,13 @@ def _with_attention(
     return tables, AttentionWork([], tables["tiles"], tables["limits"] if causal else None)
 
 
-def _fill_adapters(step: Step, spans: Sequence[Span], size: int, slots: SlotTables, table: Array) -> None:
-    """Group the rows by adapter. Padding counts as the base model's."""
-    adapters = [slots.sequences[slot].decoding.adapter for slot in step.passes]
+def adapter_of(pass_: Pass, decoding: Decoding) -> int:
+    """The adapter of the rows that predict the pass's candidates."""
+    return pass_.query.adapter if pass_.query else decoding.adapter
+
+
+def _fill_adapters(adapters: Sequence[int], spans: Sequence[Span], size: int, table: Array) -> None:
+    """Group the rows by their spans' adapters. Padding counts as the base model's."""
     rows = [span.rows for span in spans]
     AdapterTiles.fill(np.repeat(np.array([*adapters, 0], np.int32), [*rows, size - sum(rows)]), table)
 

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from sangam.core.request.decoding import Decoding, TokenScore
-from sangam.core.request.passes import Pass
-from sangam.core.request.state import MASKED
-from sangam.core.step import NOT_FINITE, NewSequence, Step
+from sangam.core.request.passes import Pass, Query
+from sangam.core.step import NOT_FINITE, NewSequence, Pick, Prediction, Step
 from sangam.engine.grammar import GrammarMatcher
-from sangam.engine.packing import to_device
+from sangam.engine.packing import to_device, to_host
+from sangam.engine.penalties import penalize, penalizes
 from sangam.engine.slots import SlotTables
 from sangam.kernels.backend import Kernels
 from sangam.kernels.sampling import noise
-from sangam.kernels.sampling.reference import LOWEST_CONFIDENCE
+from sangam.kernels.sampling.reference import LOWEST_CONFIDENCE, eligible_logits
 from sangam.kernels.sampling.tables import Candidates
 from sangam.text.grammar import Grammars
 
@@ -28,23 +28,21 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 _ROWS = 64  # processed at a time, so that the float32 copies of their logits fit in the reserved memory
 
 
-def _penalizes(decoding: Decoding) -> bool:
-    return bool(decoding.presence_penalty or decoding.frequency_penalty) or decoding.repetition_penalty != 1
-
-
-def _chooses_anew(decoding: Decoding) -> bool:
+def _chooses_anew(pass_: Pass, decoding: Decoding) -> bool:
     """Whether the fused sampler's tokens or confidences must be computed again."""
+    query = pass_.query
     return (
-        bool(decoding.logit_bias or decoding.min_tokens or decoding.tempered_confidence)
-        or decoding.grammar is not None
+        bool(decoding.logit_bias or decoding.tempered_confidence)
+        or decoding.min_tokens > max(pass_.candidates[0], 0)
+        or (bool(query.allowed or query.banned) if query else decoding.grammar is not None)
         or decoding.confidence in ("margin", "random")
-        or _penalizes(decoding)
+        or penalizes(decoding)
     )
 
 
 def needs_processing(pass_: Pass, decoding: Decoding) -> bool:
     return bool(pass_.candidates) and (
-        decoding.logprobs is not None or decoding.stop_last or _chooses_anew(decoding)
+        decoding.logprobs is not None or decoding.stop_last or _chooses_anew(pass_, decoding)
     )
 
 
@@ -61,7 +59,9 @@ class LogitsProcessor:
 
     def prepare(self, step: Step) -> list["ProcessedPass"]:
         for seq in step.new_sequences:
-            grammar = seq.decoding.grammar
+            grammar = (
+                seq.decoding.grammar if seq.decoding.method == "unmask" else None
+            )  # others keep their own
             matcher = None if grammar is None else GrammarMatcher(seq, self._grammars.matcher(grammar))
             self._matchers[seq.slot] = matcher
         processed, first = [], 0
@@ -76,7 +76,8 @@ class LogitsProcessor:
 
 
 class _Scores(NamedTuple):
-    logprob: Tensor
+    logprob: Tensor  # of the choice
+    best_logprob: Tensor
     top_ids: Tensor
     top_logprobs: Tensor
 
@@ -109,26 +110,43 @@ class ProcessedPass:
         end = min(self._end, start + len(logits))
         for low in range(max(self._first, start), end, _ROWS):
             high = min(low + _ROWS, end)
-            raw = logits[low - start : high - start].float()
+            own = logits[low - start : high - start]
+            allowed = raw = own.to(torch.float32, copy=True)
             not_finite = confidence[low:high].isnan()  # the fused sampler's verdict on the raw logits
-            if _chooses_anew(self._decoding):
-                chosen, measure = self._choose(raw, candidates.rows(low, high), low - self._first)
+            if _chooses_anew(self._pass, self._decoding):
+                allowed, chosen, measure = self._choose(raw, candidates.rows(low, high), low - self._first)
                 choice[low:high], confidence[low:high] = chosen, measure.nan_to_num(LOWEST_CONFIDENCE)
+                if self._pass.query:  # `Kernels.summarize` reads them next
+                    own.copy_(allowed.clamp(min=max(torch.finfo(own.dtype).min, LOWEST_CONFIDENCE)))
             if self._decoding.stop_last and self._decoding.stop_ids:
                 stops = (choice[low:high, None] == self._stop_ids(raw)).any(1)
                 confidence[low:high].masked_fill_(stops, LOWEST_CONFIDENCE)
             confidence[low:high].masked_fill_(not_finite, math.nan)
             if self._decoding.logprobs is not None:
-                self._scores.append(self._score(raw, choice[low:high], self._decoding.logprobs))
+                self._scores.append(self._score(raw, allowed, choice[low:high], self._decoding.logprobs))
             if self._matcher is not None:
                 proposal = choice[low:high], confidence[low:high], raw.argmax(-1)
-                self._proposals.append(tuple(map(_to_host, proposal)))
+                self._proposals.append(tuple(map(to_host, proposal)))
 
     def finish(
-        self, tokens: list[int], scores: dict[int, list[TokenScore]], failures: dict[int, str]
+        self,
+        tokens: list[int],
+        scores: dict[int, list[TokenScore]],
+        failures: dict[int, str],
+        predictions: dict[int, Prediction],
     ) -> None:
         """Write this pass's part of the step's result, once the step has run."""
         seq, own = self._seq, slice(self._first, self._end)
+        logprobs, best_logprobs, top_ids, top_logprobs = (
+            [value for part in self._scores for value in part[column].tolist()] for column in range(4)
+        )
+        tops = [list(zip(*top, strict=True)) for top in zip(top_ids, top_logprobs, strict=True)]
+        if self._pass.query:
+            if self._scores:
+                drawn, best, entropies = predictions[seq.slot]
+                drawn, best = _scored(drawn, logprobs, tops), _scored(best, best_logprobs, tops)
+                predictions[seq.slot] = Prediction(drawn, best, entropies)
+            return
         if tokens[self._first] == NOT_FINITE:
             return
         if (matcher := self._matcher) is not None:
@@ -139,20 +157,18 @@ class ProcessedPass:
             if tokens[self._first] < 0:
                 failures[seq.slot] = matcher.failure()
         if self._scores:
-            columns = (torch.cat(part).tolist() for part in zip(*self._scores, strict=True))
-            scores[seq.slot] = [
-                TokenScore(token, logprob, list(zip(ids, logprobs, strict=True)))
-                for token, logprob, ids, logprobs in zip(tokens[own], *columns, strict=True)
-                if token >= 0
-            ]
+            rows = zip(tokens[own], logprobs, tops, strict=True)
+            scores[seq.slot] = [TokenScore(*row) for row in rows if row[0] >= 0]
 
-    def _choose(self, raw: Tensor, rows: Candidates, place: int) -> tuple[Tensor, Tensor]:
-        """The tokens and confidences of this pass's candidates from index `place` on.
+    def _choose(self, raw: Tensor, rows: Candidates, place: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The edited logits, the tokens and the confidences of this pass's candidates from index `place` on.
 
         Bias and penalties count towards confidence. `min_tokens` and a grammar only restrict the choice.
         """
         processor, decoding = self._processor, self._decoding
-        edited = self._penalize(raw) if _penalizes(decoding) else raw.clone()
+        edited = raw.clone()
+        if penalizes(decoding):
+            edited = penalize(raw, processor.slots, self._seq, self._pass, place)
         if decoding.logit_bias:
             ids, amounts = zip(*decoding.logit_bias, strict=True)
             edited[:, to_device(ids, torch.long, raw.device)] += to_device(amounts, raw.dtype, raw.device)
@@ -162,6 +178,8 @@ class ProcessedPass:
             allowed[:early].index_fill_(1, self._stop_ids(raw), -math.inf)
         if self._matcher is not None:
             self._matcher.restrict(allowed, place)
+        if self._pass.query:
+            _restrict(allowed, self._pass.candidates[place:], self._pass.query)
 
         # Fresh tensors are aligned, so Triton does not compile its kernels again.
         rows = Candidates(
@@ -172,7 +190,7 @@ class ProcessedPass:
         if decoding.tempered_confidence and decoding.temperature > 0:
             floors = processor.kernels.floors(allowed, rows, processor.mask_id, processor.token_limit)
             edited = edited.masked_fill(edited < floors[:, None], -math.inf) / decoding.temperature
-        return chosen, self._confidence(edited.softmax(-1), chosen, place)
+        return allowed, chosen, self._confidence(edited.softmax(-1), chosen, place)
 
     def _confidence(self, probabilities: Tensor, chosen: Tensor, place: int) -> Tensor:
         decoding = self._decoding
@@ -188,35 +206,29 @@ class ProcessedPass:
         draws = [noise.mix(noise.mix(offset + high) ^ low) / 2**32 for offset in offsets]
         return to_device(draws, torch.float32, chosen.device)
 
-    def _penalize(self, raw: Tensor) -> Tensor:
-        """Penalize the tokens committed so far, left or right. Only the device has the latest ones."""
-        decoding, seq, slots = self._decoding, self._seq, self._processor.slots
-        origin = seq.slot * slots.stride
-        tokens = slots.tokens[origin : origin + seq.length]
-
-        def count(ids: Tensor) -> Tensor:
-            counts = raw.new_zeros(raw.shape[1]).index_add_(0, ids.clamp(min=0), (ids >= 0).float())
-            # Stop tokens pad the canvas after a reply's end. Counting them would penalize ending.
-            return counts.index_fill_(0, self._stop_ids(raw), 0) if decoding.stop_ids else counts
-
-        if (penalty := decoding.repetition_penalty) != 1:
-            raw = torch.where(count(tokens) > 0, torch.where(raw > 0, raw / penalty, raw * penalty), raw)
-        written = tokens[len(seq.prompt) :]
-        if decoding.template:  # given text counts as prompt
-            given = to_device(np.array(decoding.template) != MASKED, torch.bool, raw.device)
-            written = written.masked_fill(given, MASKED)
-        counts = count(written)
-        return raw - (decoding.frequency_penalty * counts + decoding.presence_penalty * (counts > 0))
-
-    def _score(self, raw: Tensor, choice: Tensor, alternatives: int) -> _Scores:
+    def _score(self, raw: Tensor, allowed: Tensor, choice: Tensor, alternatives: int) -> _Scores:
         logprobs = raw.log_softmax(-1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
         top = logprobs[:, : self._processor.token_limit].topk(min(alternatives, self._processor.token_limit))
-        own = logprobs.gather(1, choice.long()[:, None])[:, 0]
-        return _Scores(*map(_to_host, (own, top.indices, top.values)))
+        eligible = eligible_logits(allowed, self._processor.mask_id, self._processor.token_limit)
+        own = logprobs.gather(1, torch.stack((choice.long(), eligible.argmax(-1)), 1))
+        return _Scores(*map(to_host, (*own.unbind(1), top.indices, top.values)))
 
     def _stop_ids(self, like: Tensor) -> Tensor:
         return to_device(self._decoding.stop_ids, torch.long, like.device)
 
 
-def _to_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True, copy=True)
+def _restrict(logits: Tensor, offsets: list[int], query: Query) -> None:
+    """Mask out the tokens that the query rules out. `logits` are those of the first `offsets`."""
+    for row, offset in zip(logits, offsets, strict=False):
+        if mask := query.allowed.get(offset):
+            bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(row), bitorder="little")
+            row.masked_fill_(to_device(bits == 0, torch.bool, row.device), -math.inf)
+        if banned := query.banned.get(offset):
+            row.index_fill_(0, to_device(banned, torch.long, row.device), -math.inf)
+
+
+def _scored(picks: list[Pick], logprobs: list[float], tops: list[list[tuple[int, float]]]) -> list[Pick]:
+    return [
+        pick._replace(score=TokenScore(pick.token, logprob, top))
+        for pick, logprob, top in zip(picks, logprobs, tops, strict=True)
+    ]

@@ -47,3 +47,8 @@ def to_device(values: npt.ArrayLike, dtype: torch.dtype, device: torch.device) -
     """A new tensor, filled without waiting for the device."""
     host = torch.as_tensor(np.array(values)).to(dtype)
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """A copy, which is valid once the device has run all that is queued."""
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -17,8 +17,10 @@ from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import Capacity
 from sangam.core.step import NewSequence, Step, StepResult
 from sangam.engine.graphs import GRAPH_SIZES, Graphed
-from sangam.engine.inputs import HeadInputs, TrunkInputs
+from sangam.engine.inputs import HeadInputs, TrunkInputs, adapter_of
 from sangam.engine.logits_processing import LogitsProcessor, ProcessedPass, needs_processing
+from sangam.engine.packing import to_host
+from sangam.engine.predictions import PendingPredictions
 from sangam.engine.slots import SlotTables
 from sangam.models.transformer import Transformer
 from sangam.models.workspace import LOGIT_ROWS
@@ -41,6 +43,7 @@ class PendingResult:
     _tokens: Tensor
     _done: torch.cuda.Event | None
     _processed: Sequence[ProcessedPass]
+    _predictions: PendingPredictions | None = None
 
     def wait(self) -> StepResult:
         """Wait for the device. A request with a grammar can have its next pass only after this call."""
@@ -49,9 +52,10 @@ class PendingResult:
         tokens = self._tokens.tolist()
         scores: dict[int, list[TokenScore]] = {}
         failures: dict[int, str] = {}
+        predictions = self._predictions.read() if self._predictions else {}
         for processed in self._processed:
-            processed.finish(tokens, scores, failures)
-        return StepResult(tokens, scores, failures)
+            processed.finish(tokens, scores, failures, predictions)
+        return StepResult(tokens, scores, failures, predictions)
 
 
 class Runner:
@@ -72,6 +76,9 @@ class Runner:
         self._after_kv: Callable[[int], None] | None = None
         self._choice, self._committed = (slots.tokens.new_empty(capacity.step_rows) for _ in range(2))
         self._confidence = torch.empty(capacity.step_rows, dtype=torch.float32, device=pools[0].device)
+        # DiffusionGemma and LLaDA2.2 also need each row's argmax, its probability and the entropy.
+        self._summarizes = model.spec.method == "denoise" or model.spec.edit_tokens is not None
+        self._summary = self._confidence.new_empty(capacity.step_rows * self._summarizes, 4)
         # Steps with adapters have graphs of their own, so that the others run just as they would without any.
         self._plain = self._new_parts(0)
         self._adapted = self._new_parts(model.adapted.count) if model.adapted else None
@@ -79,12 +86,14 @@ class Runner:
     def launch(self, step: Step, after_kv: Callable[[int], None] | None = None) -> PendingResult:
         """Queue a step. `after_kv(layer)` is called once the KV writes up to that layer are queued."""
         self.slots.add(step.new_sequences)
+        self.slots.write_queries(step)
         rows = sum(len(pass_.rows) for pass_ in step.passes.values())
         candidates = sum(len(pass_.candidates) for pass_ in step.passes.values())
         streamed = after_kv is not None and (rows >= _MIN_STREAMED_ROWS or not self._choice.is_cuda)
         self._after_kv = after_kv if streamed else None
         trunk, head = self._plain
-        if self._adapted and any(self.slots.sequences[slot].decoding.adapter for slot in step.passes):
+        passes = ((pass_, self.slots.sequences[slot].decoding) for slot, pass_ in step.passes.items())
+        if self._adapted and any(adapter_of(*one) for one in passes):
             trunk, head = self._adapted
         trunk.run(step, rows, may_replay=not streamed)
         if after_kv is not None and not streamed:
@@ -104,13 +113,15 @@ class Runner:
             self.model.group.all_reduce(self._confidence[:1].zero_())
         processed, self._processed = self._processed, ()
 
-        committed = self._committed[:candidates]
-        if not committed.is_cuda:
-            return PendingResult(committed.clone(), None, processed)
-        done = torch.cuda.Event()
-        tokens = committed.to("cpu", non_blocking=True)
-        done.record()
-        return PendingResult(tokens, done, processed)
+        predictions = None
+        if any(pass_.query for pass_ in step.passes.values()):
+            outputs = self._choice, self._confidence, self._summary
+            predictions = PendingPredictions(step, *(to_host(output[:candidates]) for output in outputs))
+        tokens, done = to_host(self._committed[:candidates]), None
+        if self._committed.is_cuda:
+            done = torch.cuda.Event()
+            done.record()
+        return PendingResult(tokens, done, processed, predictions)
 
     def warm_up(self, graphs: bool, progress: Callable[[str], None]) -> None:
         """Compile every kernel and capture the graphs, so that no request waits for either."""
@@ -156,24 +167,22 @@ class Runner:
         self.model.trunk(self.slots.tokens, inputs.rows, self.slots.kv_groups, self._after_kv)
 
     def _run_head(self, inputs: HeadInputs) -> None:
-        model = self.model
+        model, spec = self.model, self.model.spec
         states = model.head(inputs.trunk_rows, inputs.attention, self.slots.kv, inputs.adapters)
         if not model.has_vocabulary:
             return
         for start in range(0, len(states), LOGIT_ROWS):
             stop = min(start + LOGIT_ROWS, len(states))
             adapters = inputs.adapters and inputs.adapters._replace(first_row=start)
-            logits = model.logits(states[start:stop], adapters)
-            model.kernels.choose(
-                logits,
-                inputs.candidates.rows(start, stop),
-                model.spec.mask_id,
-                self._token_limit,
-                self._choice[start:stop],
-                self._confidence[start:stop],
-            )
+            raw = model.logits(states[start:stop], adapters)
+            logits = model.kernels.cap_logits(raw, spec.logit_cap) if spec.logit_cap else raw
+            rows = logits, inputs.candidates.rows(start, stop), spec.mask_id, self._token_limit
+            model.kernels.choose(*rows, self._choice[start:stop], self._confidence[start:stop])
             for processed in self._processed:
                 processed.revise(logits, start, inputs.candidates, self._choice, self._confidence)
+            if self._summarizes:
+                probabilities = raw if spec.method == "denoise" else None
+                model.kernels.summarize(*rows, self._summary[start:stop], probabilities)
         model.kernels.commit(
             self.slots.tokens, inputs.candidates, self._choice, self._confidence, self._committed
         )

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sangam.core.request.state import MASKED
 from sangam.core.scheduling.capacity import Capacity
-from sangam.core.step import NewSequence
-from sangam.engine.packing import Array, staged
+from sangam.core.step import NewSequence, Step
+from sangam.engine.packing import Array, staged, to_device
 from sangam.kernels.attention.tables import PagedKV
 
 
@@ -43,6 +43,19 @@ class SlotTables:
                 pages[:] = seq.pages
             self.sequences[seq.slot] = seq
             self.kv_rows[seq.slot] = np.add.outer(pages * size, np.arange(size, dtype=np.int32)).ravel()
+
+    def write_queries(self, step: Step) -> None:
+        """Queue one copy of all the tokens that the step's passes bring with them."""
+        ends = [
+            (slot * self.stride + pass_.keys, pass_.query.tokens)
+            for slot, pass_ in step.passes.items()
+            if pass_.query
+        ]
+        if ends:
+            index = np.concatenate([np.arange(end - len(tokens), end) for end, tokens in ends])
+            both = np.stack((index, np.concatenate([tokens for _, tokens in ends])))
+            places, tokens = to_device(both, torch.int32, self.tokens.device)
+            self.tokens[places] = tokens
 
     def write_tokens(self, slot: int, position: int, tokens: list[int]) -> None:
         start = slot * self.stride + position

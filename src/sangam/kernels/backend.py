@@ -38,6 +38,8 @@ class Kernels:
         self.attention: Callable[[Tensor, AttentionWork, PagedKV, int, Tensor], None] = attention.attention
         self.floors = sampling.floors
         self.choose = sampling.choose
+        self.cap_logits = sampling.cap_logits
+        self.summarize = sampling.summarize
         self.commit = sampling.commit
 
     def attention_for(self, shape: AttentionShape) -> attention.PlainAttention:

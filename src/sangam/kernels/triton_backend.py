@@ -40,4 +40,6 @@ class TritonKernels(Kernels):
         self.attention = Attention(tiling, kv_heads, head_size, gpu, device).run
         self.floors = sampling.floors
         self.choose = sampling.choose
+        self.cap_logits = sampling.cap_logits
+        self.summarize = sampling.summarize
         self.commit = sampling.commit

@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from sangam.core.errors import RequestError, UnknownModelError
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.state import MASKED
 from sangam.params import SamplingParams
+from sangam.prepare.methods import ModelMethod, method_fields
 from sangam.text.checks import quote
 
 DEFAULT_MAX_TOKENS = 256
@@ -30,6 +31,7 @@ class Limits:
     causal_block: int | None = None
     sub_block: int | None = None
     has_mask: bool = True
+    method: ModelMethod = field(default_factory=ModelMethod)
     prefix_caching: bool = True
     model: str = ""  # as MODEL names it
     adapters: tuple[str, ...] = ()  # their names, in the order of --lora-modules
@@ -50,11 +52,13 @@ def resolve(
     """
     if prompt_length == 0:
         raise RequestError("the prompt is empty", prompt_param)
-    block = params.block_length or limits.causal_block or DEFAULT_BLOCK_LENGTH
+    floating = limits.method.block_length
+    block = params.block_length or floating or limits.causal_block or DEFAULT_BLOCK_LENGTH
+    unit = 1 if suffix or floating else block  # of the canvas
     if limits.causal_block is not None and (infill or suffix):
         name = "infill" if infill else "suffix"
         raise RequestError(f"`{name}` needs full attention, and this model cannot see past its block", name)
-    causal = _block_causal(params, prompt_length, block, limits)
+    causal = _block_causal(params, prompt_length, unit, limits)
     lead = causal.get("lead", 0)
     max_tokens = params.max_completion_tokens or params.max_tokens
     stop_ids = (*(() if params.ignore_eos else limits.stop_ids), *(params.stop_token_ids or ()))
@@ -65,10 +69,10 @@ def resolve(
         canvas, template, stop_ids = len(infill), tuple(infill), ()  # the given text must all come
     else:
         # A gap is not rounded, or the part of it that is returned would not meet the suffix.
-        canvas = _canvas_size(params, max_tokens, 1 if suffix else block, lead, room, limits)
+        canvas = _canvas_size(params, max_tokens, unit, lead, room, limits)
         template = (*[MASKED] * canvas, *suffix) if suffix else ()
     if canvas > room:
-        least = 1 if suffix else block - lead
+        least = unit - lead
         at_fault = "gen_length" if room >= least else "block_length" if room >= DEFAULT_BLOCK_LENGTH else None
         at_fault = None if infill else at_fault
         raise RequestError(
@@ -91,6 +95,7 @@ def resolve(
         template=template,
         adapter=_adapter_number(params.model, limits),
     )
+    values |= method_fields(params, limits.method, block, values["max_tokens"], room)
     if params.gen_length is None and limits.causal_block is None and not template:
         usual = -(-DEFAULT_MAX_TOKENS // block) * block
         values["fallback_length"] = usual if canvas > usual else None
@@ -99,8 +104,7 @@ def resolve(
             f"`min_tokens` is more than the {values['max_tokens']} tokens that the reply may have",
             "min_tokens",
         )
-    values.pop("seed", None)
-    seed = secrets.randbits(64) if params.seed is None else params.seed
+    seed = values.pop("seed") if "seed" in values else secrets.randbits(64)
     return [
         Decoding(**values, seed=(seed + choice * _SEED_STRIDE) % 2**64) for choice in range(params.n or 1)
     ]

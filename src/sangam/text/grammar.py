@@ -7,7 +7,9 @@ from collections.abc import Callable
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sangam.core.errors import RequestError
+from sangam.core.request.state import RequestState
 from sangam.text.lru import GrammarCache
+from sangam.text.position import GrammarPosition
 from sangam.text.tokenizer import Tokenizer
 from sangam.text.trial import cause_of
 from sangam.text.vocabulary import Vocabulary
@@ -39,6 +41,14 @@ class Grammars:
         compiled = self.compile(grammar)
         with self._lock:
             return compiled.deep_copy()
+
+    def position_of(self, state: RequestState) -> GrammarPosition | None:
+        """The place just after the request's final tokens, if it has a grammar."""
+        if (grammar := state.decoding.grammar) is None:
+            return None
+        position = GrammarPosition(self.matcher(grammar), state.decoding.stop_ids)
+        position.consume(state.canvas[: state.settled])
+        return position
 
     def check(self, grammar: str, param: str) -> None:
         matcher = self.matcher(grammar)

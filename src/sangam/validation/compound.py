@@ -20,6 +20,7 @@ from sangam.validation.checked import Float, Int, checked_as, expecting
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARS = 256
 MAX_BIASES = 1024
+MAX_CANVAS = 4096
 MAX_GRAMMAR_CHARS = 2**18
 MAX_SCHEMA_CHARS = 2**16
 MAX_GUIDED_CHOICES = 4096
@@ -40,6 +41,12 @@ StopTokenIds = Annotated[
     Sequence[int],
     checked_as(Annotated[tuple[TokenId, ...], Field(max_length=MAX_STOP_STRINGS)]),
     expecting(f"a list of at most {MAX_STOP_STRINGS} token ids"),
+]
+
+Canvas = Annotated[
+    Sequence[int],
+    checked_as(Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=MAX_CANVAS)]),
+    expecting(f"a list of 1 to {MAX_CANVAS} token ids"),
 ]
 
 _BiasKey = Annotated[str, Field(pattern="^[0-9]{1,9}$")] | TokenId

@@ -55,6 +55,29 @@ class Decoding:
     lead: int = 0  # how many of the prompt's last tokens are in the first block
     sub_block: int | None = None  # if set, a block is unmasked in parts of this size, from left to right
     cache_salt: str | None = None  # requests with the same one share KV; None shares nothing
+    # For the methods in `methods/`, which are all block-causal:
+    method: MethodName = "unmask"
+    editing_threshold: float = 0.5
+    max_post_steps: int = 16
+    edit_tokens: tuple[int, int] | None = None  # LLaDA2.2's DELETE and SPLIT
+    entropy_bound: float = 0.1
+    max_denoising_steps: int = 48
+    t_min: float = 0.4
+    t_max: float = 0.8
+    stability_threshold: int = 1
+    confidence_threshold: float = 0.005
+    initial_canvas: tuple[int, ...] = ()
+    vocab_size: int = 0  # noise is drawn from all of these ids
+
+    @property
+    def floating(self) -> bool:
+        """Whether a block begins wherever the final tokens end. Their KV is then causal token by token."""
+        return self.method in ("denoise", "seeded", "speculate")
+
+    @property
+    def attention_block(self) -> int:
+        """The size of the blocks within which final tokens see each other, in a block-causal model."""
+        return 1 if self.floating else self.block_length
 
     def offsets_of(self, block: int) -> range:
         """The canvas offsets of a block."""

@@ -1,11 +1,24 @@
 """Builds a request's next pass: its rows from the cache policy, and its commit rule from the options."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sangam.core.request.policies import keys_in_block, opens_from_block_before, policy_of, rows_of_pass
 from sangam.core.request.rules import Commit, commit_rule
 from sangam.core.request.state import RequestState
+
+
+class Query(NamedTuple):
+    """What a method from `methods/` asks of a pass. The sampler then commits nothing, and only predicts."""
+
+    tokens: list[int]  # the inputs at the positions just before the pass's `keys`
+    temperature: float
+    draw: int  # stands for the pass's number in its random draws
+    adapter: int  # of the open rows, if there are any
+    shifted: bool = False  # each candidate is predicted by the row before it
+    allowed: Mapping[int, bytes] = {}  # by offset: a grammar's mask, with a bit for each token
+    banned: Mapping[int, Sequence[int]] = {}  # by offset: tokens that must not be picked
 
 
 @dataclass(slots=True)
@@ -21,6 +34,7 @@ class Pass:
     rebuilds: bool = False  # it repeats pass 0 on the initial canvas, only to get the prompt's KV
     open_from: int | None = None  # rows from this position on see all `keys`, even in a causal model
     conditioned: bool = False  # its open rows take in the soft embeddings of the pass before
+    query: Query | None = None
 
 
 @dataclass(frozen=True)

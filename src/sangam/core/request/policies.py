@@ -83,7 +83,11 @@ class Rows(NamedTuple):
 
 def policy_of(state: RequestState) -> Policy:
     decoding = state.decoding
-    return BLOCK_CAUSAL if decoding.causal and decoding.cache != "none" else POLICIES[decoding.cache]
+    return (
+        BLOCK_CAUSAL
+        if decoding.causal and (decoding.cache != "none" or decoding.method != "unmask")
+        else POLICIES[decoding.cache]
+    )
 
 
 def is_refresh(state: RequestState, number: int) -> bool:
@@ -108,6 +112,8 @@ def keys_in_block(state: RequestState, block: int) -> int:
     of the canvas's end, so that the model still sees how long the canvas is.
     """
     decoding = state.decoding
+    if decoding.floating:  # nobody knows yet where its later blocks begin
+        return len(state.prompt) + state.block_offsets.stop if block == state.block else state.length
     if decoding.causal:
         return len(state.prompt) + decoding.offsets_of(block).stop
     if decoding.suffix_window is None:

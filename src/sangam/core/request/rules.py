@@ -3,7 +3,9 @@
 import functools
 import math
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.state import MASKED
@@ -31,17 +33,39 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
         canvas = decoding.template or (MASKED,) * decoding.gen_length
         steps = _steps_for_gaps(canvas, decoding.lead, decoding.block_length, decoding.steps)[block]
     else:
-        steps = max(1, _share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
+        steps = max(1, share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
     if block_pass >= steps - 1:
         count = masks
     elif decoding.schedule == "even":
         offsets = decoding.offsets_of(block)
         gaps = decoding.template[offsets.start : offsets.stop].count(MASKED) or len(offsets)
-        count = _share(gaps, steps, block_pass)
+        count = share(gaps, steps, block_pass)
     else:
         now, then = (1 - (1 - _LAST_TIME) * j / steps for j in (block_pass, block_pass + 1))
         count = math.floor(masks * (1 - then / now))
     return Commit(count, count)
+
+
+def is_confident(place: Any, confidence: Any, count: int, threshold: float, factor: float) -> Any:
+    """Whether a token is confident enough to be its pass's `place`th, counting from 1.
+
+    With a `factor`, the bar rises with the place. Otherwise the first `count` tokens are taken whatever
+    their confidence, and the others must reach `threshold`. Tensors are judged element by element.
+    """
+    if factor:
+        return (place == 1) | (confidence >= 1 - factor / (place + 1))
+    return (place <= count) | (confidence >= threshold)
+
+
+def masks_to_fill(confidences: Mapping[int, float], rule: Commit) -> list[int]:
+    """The keys of the masks that `rule` fills, given each one's confidence. The sampler does the same."""
+    ranked = sorted(confidences, key=lambda mask: -confidences[mask])
+
+    def is_filled(place: int) -> bool:
+        last = bool(rule.factor) and place == len(ranked)
+        return last or is_confident(place, confidences[ranked[place - 1]], rule.fewest, *rule[2:])
+
+    return [ranked[place - 1] for place in takewhile(is_filled, range(1, len(ranked) + 1))]
 
 
 @functools.lru_cache(256)
@@ -55,5 +79,5 @@ def _steps_for_gaps(canvas: tuple[int, ...], lead: int, block_length: int, steps
     return shares
 
 
-def _share(total: int, parts: int, index: int) -> int:
+def share(total: int, parts: int, index: int) -> int:
     return total // parts + (index < total % parts)

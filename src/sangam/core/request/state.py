@@ -50,7 +50,19 @@ class RequestState:
 
     @property
     def block_offsets(self) -> range:
-        return self.decoding.offsets_of(self.block)
+        """Under a method from `methods/`, these are only the offsets that are not yet final."""
+        decoding = self.decoding
+        if decoding.method == "unmask":
+            return decoding.offsets_of(self.block)
+        if decoding.floating:
+            return range(self.settled, min(self.settled + decoding.block_length, decoding.gen_length))
+        return range(self.settled, decoding.offsets_of(self.block).stop)
+
+    @property
+    def exact_end(self) -> int:
+        """In a block-causal model, the KV before this position depends on final tokens only."""
+        block = self.decoding.attention_block
+        return (len(self.prompt) + self.settled) // block * block
 
     @property
     def blocks_left(self) -> int:
@@ -62,15 +74,23 @@ class RequestState:
         end = block.stop if part is None else block.stop - (block.stop - self.settled - 1) // part * part
         return [offset for offset in range(self.settled, end) if canvas[offset] < 0]
 
-    def commit(self, offsets: Sequence[int], tokens: Sequence[int]) -> bool:
-        """Record one pass, and say whether it ended the block or the reply."""
+    def commit(self, offsets: Sequence[int], tokens: Sequence[int], final: int | None = None) -> bool:
+        """Record one pass, and say whether it ended the block or the reply.
+
+        Tokens with no mask before them are final, unless the pass's method says how many more are `final`.
+        """
         canvas, decoding = self.canvas, self.decoding
         for offset, token in zip(offsets, tokens, strict=True):
             canvas[offset] = token
             self.commit_passes[offset] = self.passes
         self.passes += 1
+        if final == 0:
+            return False
 
         block_end = self.block_offsets.stop
+        if final is not None:
+            dropped = slice(self.settled + final, block_end)
+            canvas[dropped], block_end = [MASKED] * (dropped.stop - dropped.start), dropped.start
         while self.finish_reason is None and self.settled < len(canvas) and canvas[self.settled] >= 0:
             self.settled += 1
             if canvas[self.settled - 1] in decoding.stop_ids:
@@ -111,6 +131,8 @@ class RequestState:
         """
         decoding = self.decoding
         if self.finish_reason != "stop" or self.settled > 1 or self.canvas[0] in decoding.wanted_stop_ids:
+            return
+        if decoding.method != "unmask":
             return
         if (length := decoding.fallback_length) is not None:
             del self.canvas[length:], self.commit_passes[length:]

@@ -186,7 +186,8 @@ class Router:
 
     def _passed(self, req: RoutedRequest, report: Passed) -> None:
         state = req.state
-        block_ended = state.commit(report.offsets, report.tokens)
+        only_kv = req.hand_off and state.decoding.method != "unmask"  # the receiver runs its whole block
+        block_ended = not only_kv and state.commit(report.offsets, report.tokens, report.final)
         self._set_waiting(req, False)
         if not req.begun:
             req.begun, req.round = True, self._rounds.begin(req.round)

@@ -17,7 +17,8 @@ class Footprint(NamedTuple):
 
     @classmethod
     def of(cls, state: RequestState) -> "Footprint":
-        return cls(keys_in_block(state, state.block + state.blocks_left - 1), widest_decode(state))
+        last = state.block + state.blocks_left - 1 + state.decoding.floating
+        return cls(keys_in_block(state, last), widest_decode(state))
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,7 @@ class Prefix:
                 self.complete, pass_ = True, replace(pass_, prefill=True, rows=range(start, pass_.keys))
             else:
                 self._filled, pass_ = end, Pass(pass_.number, True, range(start, end), end, [], Commit())
-        block_start = len(state.prompt) + state.block * state.decoding.block_length - state.decoding.lead
-        final = min(pass_.keys, block_start)
+        final = min(pass_.open_from or pass_.keys, state.exact_end)
         if final // self._page_size > self._published:
             hashes = self._hashes_until(state, final)
             for index in range(self._published, len(hashes)):
@@ -66,7 +65,7 @@ class Prefix:
         if decoding.cache_salt is None:
             return []
         if len(hashes) < edge // size:
-            block, tokens = decoding.block_length, state.prompt + state.canvas
+            block, tokens = decoding.attention_block, state.prompt + state.canvas
             root = f"{block} {decoding.adapter} {decoding.cache_salt}"
             for start in range(len(hashes) * size, edge - size + 1, size):
                 before = hashes[-1] if hashes else sha256(root.encode()).digest()

@@ -1,10 +1,13 @@
 """A worker's scheduler: it chooses each step's passes and gives each request its slot and KV pages."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sangam.core.messages import Assign, Command, Decode, Fetch, Keep, Passed, Prefill, Release, Stepped
+from sangam.core.request.methods.base import Method
+from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import Pass, PassBuilder
 from sangam.core.request.policies import BLOCK_CAUSAL, is_refresh, is_resident, policy_of
 from sangam.core.request.state import RequestState
@@ -12,7 +15,7 @@ from sangam.core.scheduling.batcher import Batcher
 from sangam.core.scheduling.capacity import Capacity, Footprint, FreeCapacity
 from sangam.core.scheduling.pages import PageAllocator
 from sangam.core.scheduling.prefixes import Prefix
-from sangam.core.step import NOT_FINITE, KVTransfer, NewSequence, Step, StepResult
+from sangam.core.step import NOT_FINITE, KVTransfer, NewSequence, Prediction, Step, StepResult
 
 # A request's pace estimates the most tokens that its next pass will commit: a decaying maximum.
 FIRST_PACE = 1.0
@@ -44,6 +47,7 @@ class WorkerSequence:
     sender: int | None = None  # the worker from which its KV is fetched
     lacks_prompt_kv: bool = False  # it has `reuse_prompt`, and its prompt's KV stayed on another worker
     prefix: Prefix | None = None  # only for a block-causal request with a cache
+    method: Method | None = None  # decides its passes, unless the sampler does; made for the first of them
     slot: int | None = None  # its row in the device's token and page tables, once allocated
     pages: list[int] = field(default_factory=list)
     is_new: bool = True  # no step has carried its tokens and pages to the runner yet
@@ -60,13 +64,19 @@ class Scheduler:
     The simulator instead calls their parts: `admit`, `begin_pass` and `end_pass`.
     """
 
-    def __init__(self, capacity: Capacity, builder: PassBuilder, shortest_first: bool = False) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        builder: PassBuilder,
+        shortest_first: bool = False,
+        methods: Methods | None = None,
+    ) -> None:
         self.sequences: dict[int, WorkerSequence] = {}  # by request
         self.pages = PageAllocator(capacity.pages)
         self.batcher: Batcher[WorkerSequence] = Batcher(capacity.token_budget, capacity.step_rows, self)
         self._capacity = capacity
         self._free_capacity = FreeCapacity(capacity)
-        self._builder = builder
+        self._builder, self._methods = builder, methods or Methods(forced_commits=builder.forced_commits)
         self._shortest_first = shortest_first
         self._free_slots = list(reversed(range(capacity.slots)))
         self._keep = Keep("resident")
@@ -147,13 +157,15 @@ class Scheduler:
 
     def finish(self, result: StepResult) -> list[Passed]:
         """Apply the result of the oldest step in flight, and return the reports for the Router."""
-        tokens, scores, failures = result
+        tokens, scores, failures, predictions = result
         reports = []
         end = 0
         for seq, pass_ in self._steps.popleft():
             slot, start, end = seq.slot, end, end + len(pass_.candidates)
             assert slot is not None
-            if start < end and tokens[start] == NOT_FINITE:
+            if slot in predictions:
+                reports += self._end_query(seq, pass_, predictions[slot])
+            elif start < end and tokens[start] == NOT_FINITE:
                 reports += self._fail_pass(seq, pass_)
             elif (report := self.end_pass(seq, pass_, tokens[start:end])) is not None:
                 if scores or failures:
@@ -172,7 +184,7 @@ class Scheduler:
                 decode_rows += len(pass_.rows)
         prefilled = set(prefills)
         decodes = [report.request for report in reports if report.request not in prefilled]
-        tokens = sum(len(report.tokens) for report in reports)
+        tokens = sum(len(report.tokens) if report.final is None else report.final for report in reports)
         deficit, waiting = self.batcher.deficit, len(self.batcher)
         return Stepped(
             seconds, prefills, decodes, prefill_rows, decode_rows, tokens, deficit, waiting, ended_at
@@ -205,11 +217,8 @@ class Scheduler:
 
         There is no report if the pass only wrote KV, or if its request or its block has ended meanwhile.
         """
-        seq.in_flight -= 1
-        if not seq.awaited or seq.awaited[0] is not pass_:
-            self._free_if_unused(seq)
+        if not self._land(seq, pass_):
             return None
-        del seq.awaited[0]
         state = seq.state
         offsets = [offset for offset, token in zip(pass_.candidates, result, strict=True) if token >= 0]
         tokens = [token for token in result if token >= 0]
@@ -248,14 +257,45 @@ class Scheduler:
         if seq.slot is None:
             self._cached_pages(seq)
         rows = self._upcoming(seq).rows
-        return seq.prefix.cut(seq.state.decoding.block_length, range(rows[0], rows[-1] + 1), budget)
+        return seq.prefix.cut(seq.state.decoding.attention_block, range(rows[0], rows[-1] + 1), budget)
+
+    def _land(self, seq: WorkerSequence, pass_: Pass) -> bool:
+        """Note that a pass is no longer in flight, and say whether its result is still wanted."""
+        seq.in_flight -= 1
+        if not seq.awaited or seq.awaited[0] is not pass_:
+            self._free_if_unused(seq)
+            return False
+        del seq.awaited[0]
+        return True
+
+    def _end_query(self, seq: WorkerSequence, pass_: Pass, prediction: Prediction) -> list[Passed]:
+        """`end_pass` for a request with a method, which says what the pass writes."""
+        if math.isnan(sum([pick.confidence for pick in prediction.drawn])):
+            return self._fail_pass(seq, pass_)
+        if not self._land(seq, pass_):
+            return []
+        assert seq.method is not None and seq.prefix is not None
+        report = Passed(seq.request, seq.attempt, [], [], False, final=0)
+        report.reused = seq.prefix.reused if pass_.prefill else 0
+        if seq.hand_off:  # a method's state cannot travel, so the receiver begins the block again
+            return [report]
+        if (writes := seq.method.advance(prediction)) is None:
+            return []
+        report.offsets, report.tokens = list(writes.picks), writes.tokens()
+        report.final, report.failure = writes.final, writes.failure
+        if seq.state.decoding.logprobs is not None:
+            report.scores = writes.scores()
+        if writes.failure is not None:
+            del self._running[seq.request]
+        elif seq.state.commit(report.offsets, report.tokens, report.final) and not self._stays(seq.state):
+            report.left = True
+            self._release(seq)
+        return [report]
 
     def _fail_pass(self, seq: WorkerSequence, pass_: Pass) -> list[Passed]:
         """End a pass whose logits were not finite. Its request runs no more, and its KV is not reused."""
         self.pages.uncache(seq.pages)
-        seq.in_flight -= 1
-        if not seq.awaited or seq.awaited[0] is not pass_:
-            self._free_if_unused(seq)
+        if not self._land(seq, pass_):
             return []
         seq.awaited.clear()
         self._running.pop(seq.request, None)
@@ -275,13 +315,16 @@ class Scheduler:
         if not seq.awaited:
             return True
         state = seq.state
-        if state.decoding.grammar is not None:
-            return False  # its next pass needs the tokens that the grammar accepts, on the host
+        if state.decoding.grammar is not None or seq.method is not None:
+            return False  # its next pass needs what its grammar or its method makes of this one, on the host
         expected = seq.pace if state.decoding.steps is None else seq.awaited[0].commit.fewest
         masks = len(state.masked_offsets())
         return outlasts_pass(masks, expected) and not is_refresh(state, state.passes + 1)
 
     def _upcoming(self, seq: WorkerSequence) -> Pass:
+        if seq.state.decoding.method != "unmask":
+            seq.method = seq.method or self._methods.begin(seq.state)
+            return seq.method.next_pass(len(self.sequences))
         if seq.lacks_prompt_kv:
             return self._builder.rebuild(seq.state)
         return self._builder.next_pass(seq.state, seq.awaited[0] if seq.awaited else None)

@@ -1,27 +1,15 @@
 """The commit rule, which decides how many of its candidates a pass writes to the canvas.
 
-The reference and `engine.grammar` call it. `kernel.commit` is the same rule in Triton, and
+The reference calls it. `kernel.commit` is the same rule in Triton, and
 tests/kernels/test_commit_rule.py holds it to this one.
 """
 
 import torch
 from torch import Tensor
 
+from sangam.core.request.rules import is_confident
 from sangam.kernels.sampling import noise
 from sangam.kernels.sampling.tables import PassCounts, PassRule
-
-
-def is_confident(
-    place: int | Tensor, confidence: float | Tensor, count: int, threshold: float, factor: float
-) -> bool | Tensor:
-    """Whether a token is confident enough to be its pass's `place`th, counting from 1.
-
-    With a `factor`, the bar rises with the place. Otherwise the first `count` tokens are taken whatever
-    their confidence, and the others must reach `threshold`. Tensors are judged element by element.
-    """
-    if factor:
-        return (place == 1) | (confidence >= 1 - factor / (place + 1))
-    return (place <= count) | (confidence >= threshold)
 
 
 def commit_count(ranked: Tensor, counts: PassCounts, rule: PassRule) -> int:

@@ -204,6 +204,65 @@ def choose(
 
 
 @triton.jit
+def cap_logits(
+    logits: tl.tensor, out: tl.tensor, CAP: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    """The grid is (rows, chunks)."""
+    tokens = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    places = tl.program_id(0).to(tl.int64) * VOCAB + tokens
+    values = tl.load(logits + places, tokens < VOCAB).to(tl.float32)
+    tl.store(out + places, CAP - 2 * CAP / (tl.exp(values * (2 / CAP)) + 1), tokens < VOCAB)
+
+
+@triton.jit
+def summarize(
+    logits: tl.tensor,
+    pass_index: tl.tensor,
+    rules: tl.tensor,
+    summary: tl.tensor,
+    probabilities: tl.tensor,
+    VOCAB: tl.constexpr,
+    MASK_ID: tl.constexpr,
+    TOKEN_LIMIT: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """A row for each program. Each lane keeps running softmax sums, as in FlashAttention."""
+    row = tl.program_id(0).to(tl.int64)
+    scale = 1.0
+    if probabilities is not None:
+        temperature = tl.load(rules + tl.load(pass_index + row) * _RULE + 2)
+        scale = tl.where(temperature > 0, 1 / temperature, 1.0)
+    peaks, bests = tl.full([CHUNK], _LOWEST, tl.float32), tl.full([CHUNK], _LOWEST, tl.float32)
+    totals, moments = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    best_tokens = tl.zeros([CHUNK], tl.int32)
+    for start in tl.range(0, VOCAB, CHUNK, num_stages=3):
+        tokens = start + tl.arange(0, CHUNK)
+        values = tl.load(logits + row * VOCAB + tokens, tokens < VOCAB, 0.0).to(tl.float32)
+        values = tl.where(tokens < VOCAB, values, _LOWEST)
+        better = (values > bests) & (tokens < TOKEN_LIMIT) & (tokens != MASK_ID)
+        bests, best_tokens = tl.where(better, values, bests), tl.where(better, tokens, best_tokens)
+        # Of the old peak and the new value, the larger weighs 1.
+        gap = tl.maximum(-tl.abs(values - peaks) * scale, _LOWEST)
+        weight, rises = tl.exp(gap), values > peaks
+        moments = tl.where(rises, (moments + totals * gap) * weight, moments + gap * weight)
+        totals = tl.where(rises, totals * weight + 1, totals + weight)
+        peaks = tl.maximum(peaks, values)
+
+    peak, best = tl.max(peaks), tl.max(bests)
+    gaps = tl.maximum((peaks - peak) * scale, _LOWEST)
+    total = tl.sum(totals * tl.exp(gaps))
+    tl.store(summary + row * 4, tl.min(tl.where(bests == best, best_tokens, VOCAB - 1)).to(tl.float32))
+    tl.store(summary + row * 4 + 1, tl.exp((best - peak) * scale) / total)
+    tl.store(summary + row * 4 + 2, tl.log(total) - tl.sum((moments + totals * gaps) * tl.exp(gaps)) / total)
+    if probabilities is not None:
+        for start in tl.range(0, VOCAB, CHUNK, num_stages=3):
+            tokens = start + tl.arange(0, CHUNK)
+            values = tl.load(logits + row * VOCAB + tokens, tokens < VOCAB, 0.0).to(tl.float32)
+            weights = tl.exp((values - peak) * scale) * (1 / total)
+            tl.store(probabilities + row * VOCAB + tokens, weights, tokens < VOCAB)
+
+
+@triton.jit
 def _open_confidence(
     tokens: tl.tensor, token_index: tl.tensor, confidence: tl.tensor, rows: tl.tensor, end: tl.tensor
 ) -> tl.tensor:

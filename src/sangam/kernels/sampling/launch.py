@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 
 from sangam.kernels.sampling import kernel
+from sangam.kernels.sampling.reference import finer_view
 from sangam.kernels.sampling.tables import Candidates
 
 _VOCAB_CHUNK = 4096
@@ -41,6 +42,28 @@ def choose(
     kernel.choose[rows,](
         logits, summaries, candidates.pass_index, candidates.counts, choice, confidence,
         vocab, chunks, triton.next_power_of_2(chunks), num_warps=1,
+    )  # fmt: skip
+
+
+def cap_logits(logits: Tensor, cap: float) -> Tensor:
+    (rows, vocab), capped = logits.shape, finer_view(logits)
+    chunk = min(_VOCAB_CHUNK, triton.next_power_of_2(vocab))
+    kernel.cap_logits[rows, triton.cdiv(vocab, chunk)](logits, capped, cap, vocab, chunk)
+    return capped
+
+
+def summarize(
+    logits: Tensor,
+    candidates: Candidates,
+    mask_id: int,
+    token_limit: int,
+    summary: Tensor,
+    probabilities: Tensor | None,
+) -> None:
+    rows, vocab = logits.shape
+    kernel.summarize[rows,](
+        logits, candidates.pass_index, candidates.rules, summary, probabilities,
+        vocab, mask_id, token_limit, min(_VOCAB_CHUNK, triton.next_power_of_2(vocab)), num_warps=16,
     )  # fmt: skip
 
 

@@ -13,13 +13,14 @@ from sangam.kernels.sampling.commit_rule import commit_count
 from sangam.kernels.sampling.tables import Candidates, PassCounts, PassRule
 
 LOWEST_CONFIDENCE = -1e30  # stands in for minus infinity, so that a pass always makes progress
+_ROWS = 64  # are converted to float32 at a time
 
 
 def floors(logits: Tensor, candidates: Candidates, mask_id: int, token_limit: int) -> Tensor:
     """For each row, the least logit that top-k, then top-p, then min-p let a draw take."""
     return torch.cat(
         [
-            _floors(_eligible(logits[rows], mask_id, token_limit), count, rule)
+            _floors(eligible_logits(logits[rows], mask_id, token_limit), count, rule)
             for rows, count, rule in _passes(candidates)
         ]
     )
@@ -39,7 +40,7 @@ def choose(
     """
     for rows, count, rule in _passes(candidates):
         log_probabilities = logits[rows].float().log_softmax(-1)
-        scores = _eligible(logits[rows], mask_id, token_limit)
+        scores = eligible_logits(logits[rows], mask_id, token_limit)
         if rule.temperature > 0:
             dropped = scores < _floors(scores, count, rule)[:, None]
             draws = noise.gumbel(count.key_low, count.key_high, candidates.position[rows], token_limit)
@@ -51,6 +52,43 @@ def choose(
             measure = log_probabilities.gather(1, chosen[:, None])[:, 0].exp()
         choice[rows] = chosen
         confidence[rows] = measure.nan_to_num(LOWEST_CONFIDENCE).where(_all_finite(logits[rows]), math.nan)
+
+
+def cap_logits(logits: Tensor, cap: float) -> Tensor:
+    """cap * tanh(logits / cap), in the same memory."""
+    capped = finer_view(logits)
+    for source, target in zip(logits.split(_ROWS), capped.split(_ROWS), strict=True):
+        target.copy_((source.float() / cap).tanh_() * cap)
+    return capped
+
+
+def finer_view(logits: Tensor) -> Tensor:
+    """Capped logits need little range, and near the cap bfloat16 would round distinct ones to the same."""
+    return logits.view(torch.float16) if logits.dtype == torch.bfloat16 else logits
+
+
+def summarize(
+    logits: Tensor,
+    candidates: Candidates,
+    mask_id: int,
+    token_limit: int,
+    summary: Tensor,
+    probabilities: Tensor | None,
+) -> None:
+    """Write each row's likeliest token, its probability and the entropy to the first columns of `summary`.
+
+    With `probabilities`, which may be the logits' own memory, the softmax is taken after the pass's
+    temperature, and is written there.
+    """
+    for rows, _, rule in _passes(candidates):
+        temperature = 1.0 if probabilities is None else rule.temperature or 1.0
+        best = eligible_logits(logits[rows], mask_id, token_limit).argmax(-1, keepdim=True)
+        scores = logits[rows].float()
+        softmax = ((scores - scores.amax(-1, keepdim=True)) / temperature).softmax(-1)
+        entropy = torch.special.entr(softmax).sum(-1, keepdim=True)
+        summary[rows, :3] = torch.cat((best.float(), softmax.gather(1, best), entropy), 1)
+        if probabilities is not None:
+            probabilities[rows] = softmax
 
 
 def commit(tokens: Tensor, candidates: Candidates, choice: Tensor, confidence: Tensor, out: Tensor) -> None:
@@ -89,7 +127,7 @@ def _all_finite(logits: Tensor) -> Tensor:
     return logits.amin(-1).isfinite() & logits.amax(-1).isfinite()
 
 
-def _eligible(logits: Tensor, mask_id: int, token_limit: int) -> Tensor:
+def eligible_logits(logits: Tensor, mask_id: int, token_limit: int) -> Tensor:
     scores = logits[:, :token_limit].float().clamp(min=LOWEST_CONFIDENCE).nan_to_num_(LOWEST_CONFIDENCE)
     scores[:, mask_id : mask_id + 1] = -math.inf
     return scores
