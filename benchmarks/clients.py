@@ -1,0 +1,75 @@
+"""Output tokens a second for N clients that each send one request at once, on random weights.
+
+Flags that this command does not know go to the server.
+"""
+
+import argparse
+import asyncio
+import random
+import re
+import statistics
+import time
+
+import httpx
+
+from benchmarks.serving import nvidia_smi
+from tests.servers import Server
+
+MAX_TOKENS = 256
+
+
+async def tokens_per_s(url, clients, fields):
+    async def ask(client):
+        prompt = random.choices(range(1000, 100_000), k=random.randint(768, 831))
+        body = {"prompt": prompt, "max_tokens": MAX_TOKENS, "ignore_eos": True} | fields
+        response = await client.post("/v1/completions", json=body)
+        return response.raise_for_status().json()["usage"]
+
+    limits = httpx.Limits(max_connections=None)
+    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits, trust_env=False) as client:
+        began = time.perf_counter()
+        usages = await asyncio.gather(*(ask(client) for _ in range(clients)))
+        seconds = time.perf_counter() - began
+    return sum(usage["completion_tokens"] for usage in usages) / seconds, usages[0]["forward_passes"]
+
+
+def measure(server, clients, **fields):
+    """After a warm-up; the median of 5 runs for one client."""
+    runs = [asyncio.run(tokens_per_s(server.url, clients, fields)) for _ in range(6 if clients == 1 else 2)]
+    rate, passes = statistics.median(rate for rate, _ in runs[1:]), runs[-1][1]
+    print(
+        f"  {clients:3} clients: {rate:7,.0f} tokens/s; a reply took {passes} passes",
+        *fields.values(),
+        flush=True,
+    )
+
+
+def serve(model, *flags, card_gb=None):
+    if card_gb:
+        share = 0.92 * card_gb * 1024 / float(nvidia_smi("memory.total"))
+        flags += ("--gpu-memory-utilization", round(share, 3))
+    return Server(model, "--device", "cuda", "--load-format", "dummy", "--max-model-len", 4096, *flags)
+
+
+def describe(server):
+    facts = re.findall(r"warmed up in .*|KV for .*", server.log)
+    used = float(nvidia_smi("memory.used")) * 2**20 / 1e9
+    print(f"  {nvidia_smi('name')}, {used:.1f} GB in use; {'; '.join(facts)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a folder with a config.json")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 16, 64])
+    parser.add_argument("--tokens-per-pass", default="2")
+    parser.add_argument("--card-gb", type=int, help="use only the memory that such a card has")
+    options, flags = parser.parse_known_args()
+    flags += ["--tokens-per-pass", options.tokens_per_pass]
+    with serve(options.model, *flags, card_gb=options.card_gb) as server:
+        for clients in options.clients:
+            measure(server, clients)
+        describe(server)
+
+
+if __name__ == "__main__":
+    main()
