@@ -14,7 +14,7 @@ from sangam.core.request.decoding import Decoding
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 # The cases of these need methods of their own, and are in tests/engine/test_methods.py.
-OTHER_METHODS = ("LLaDA2.1-tiny", "LLaDA2.2-tiny", "nemotron")
+OTHER_METHODS = ("diffusion-gemma", "LLaDA2.1-tiny", "LLaDA2.2-tiny", "nemotron")
 NAMES = sorted({path.parent.name for path in GOLDEN.glob("*/golden.json")} - {*OTHER_METHODS})
 SMALL = {"max_model_len": 256, "max_num_seqs": 8, "token_budget": 512, "kv_cache_tokens": 2048}
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from sangam.models.families import FAMILIES, UNSUPPORTED, Family
+from sangam.models.families import FAMILIES, UNSUPPORTED
+from sangam.models.family import Family
 
 _LIMITS = (
     "A model that is too large for one GPU needs --tensor-parallel-size or --quantization. "

@@ -11,6 +11,7 @@ from sangam.core.request.decoding import Decoding
 from sangam.core.request.passes import Pass
 from sangam.core.request.state import MASKED, first_canvas
 from sangam.core.step import Step
+from sangam.engine.gemma_inputs import GemmaInputs
 from sangam.engine.packing import Array, PackedTables
 from sangam.engine.slots import SlotTables
 from sangam.kernels.attention.tables import AttentionWork, Span
@@ -34,10 +35,14 @@ class TrunkInputs:
         self._size, self._kernels, self._slots = size, kernels, slots
         sizes = dict.fromkeys(("token_index", "position", "kv_row"), size)
         sizes["adapters"] = adapters and AdapterTiles.table_size(size, adapters)
+        self._gemma = GemmaInputs(size, 2 * passes, kernels, slots, spec) if spec.gemma else None
+        sizes |= self._gemma.sizes if self._gemma else {}
         tables, attention = _with_attention(sizes, size, 2 * passes, kernels, slots, spec)
         self._tables = tables
         tiles = AdapterTiles(tables["adapters"]) if adapters else None
         self.rows = TrunkRows(tables["token_index"], tables["position"], tables["kv_row"], attention, tiles)
+        if self._gemma:
+            self.rows = self._gemma.add_to(self.rows, tables)
 
     def fill(self, step: Step) -> None:
         slots, spans, limited = self._slots, self.rows.attention.spans, self.rows.attention.limits is not None
@@ -72,6 +77,8 @@ class TrunkInputs:
                     first = np.array(seq.prompt + first_canvas(decoding))
                     token_index[first[positions] == MASKED] = slots.always_masked
             host["kv_row"][end:] = -1
+            if self._gemma:
+                self._gemma.fill(step, self.rows, host)
             if self.rows.adapters is not None:
                 _fill_adapters(adapters, spans, self._size, host["adapters"])
             self._kernels.fill_attention_table(spans, self._size, host["tiles"])

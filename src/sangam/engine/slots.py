@@ -33,6 +33,7 @@ class SlotTables:
         # On the host, by slot:
         self.sequences: dict[int, NewSequence] = {}  # as they arrived: only `tokens` has the later commits
         self.kv_rows: dict[int, Array] = {}  # the pool row of each position
+        self.window_rows = self.kv_rows  # the same in the pool of the sliding layers
 
     def add(self, sequences: Iterable[NewSequence]) -> None:
         """Queue the copy of each new request's tokens and page table into its slot."""

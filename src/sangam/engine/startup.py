@@ -17,6 +17,7 @@ from sangam.kernels.backend import Kernels
 from sangam.kernels.select import select_kernels
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.collectives import RankGroup
+from sangam.models.gemma.transformer import GemmaTransformer, table_bytes
 from sangam.models.lora.merging import open_reader
 from sangam.models.lora.stacks import AdapterWeights
 from sangam.models.quantization.choice import choose_formats
@@ -64,6 +65,9 @@ def load(
     planned = AdapterWeights(served, checkpoint.spec, dtype, META, rank, ranks) if served else None
     if planned:
         memory = memory.take(planned.nbytes, "the adapters", "give fewer --lora-modules")
+    if spec.gemma:
+        size = table_bytes(spec, settings.max_num_seqs, checkpoint.max_model_len, dtype)
+        memory = memory.take(size, "self-conditioning and RoPE", "lower --max-num-seqs or --max-model-len")
     capacity = fit_capacity(
         settings,
         role,
@@ -90,7 +94,8 @@ def load(
         allocate = torch.zeros if kernels.capturable else torch.empty
         pools = [allocate(shape, dtype=dtype, device=device) for shape in shapes]
         adapters = AdapterWeights(served, checkpoint.spec, dtype, device, rank, ranks) if served else None
-        model = Transformer(weights, kernels, capacity.step_rows, capacity.max_length, group, adapters)
+        shared = weights, kernels, capacity.step_rows, capacity.max_length, group
+        model = GemmaTransformer(*shared, capacity.slots) if spec.gemma else Transformer(*shared, adapters)
         if adapters:
             progress("loading the adapters")
             adapters.load()

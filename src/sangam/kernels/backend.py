@@ -7,6 +7,7 @@ from torch import Tensor
 from sangam.kernels.attention import reference as attention
 from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV
 from sangam.kernels.experts import reference as experts
+from sangam.kernels.gemma import reference as gemma
 from sangam.kernels.lora import reference as lora
 from sangam.kernels.matmul import reference as matmul
 from sangam.kernels.packed import reference as packed
@@ -26,6 +27,11 @@ class Kernels:
         self.quantize = rowwise.quantize
         self.rope_and_store = rowwise.rope_and_store
         self.copy_pages = rowwise.copy_pages
+        self.add_signal = gemma.add_signal
+        self.add_attention = gemma.add_attention
+        self.add_mlps = gemma.add_mlps
+        self.norm_heads_and_store = gemma.norm_heads_and_store
+        self.scatter = gemma.scatter
         self.matmul_gated = matmul.matmul_gated
         self.matmul_fp8 = matmul.matmul_fp8
         self.matmul_packed = packed.matmul_packed

@@ -7,6 +7,7 @@ import torch
 from sangam.kernels.attention.launch import Attention, choose_tiling
 from sangam.kernels.backend import Kernels
 from sangam.kernels.experts import launch as experts
+from sangam.kernels.gemma import launch as gemma
 from sangam.kernels.gpu import GPU
 from sangam.kernels.lora import launch as lora
 from sangam.kernels.matmul import launch as matmul
@@ -28,6 +29,11 @@ class TritonKernels(Kernels):
         self.quantize = partial(rowwise.quantize, gpu)
         self.rope_and_store = partial(rowwise.rope_and_store, gpu)
         self.copy_pages = rowwise.copy_pages
+        self.add_signal = partial(gemma.add_signal, gpu)
+        self.add_attention = partial(gemma.add_attention, gpu)
+        self.add_mlps = partial(gemma.add_mlps, gpu)
+        self.norm_heads_and_store = partial(gemma.norm_heads_and_store, gpu)
+        self.scatter = gemma.scatter
         self.matmul_gated = partial(matmul.matmul_gated, gpu)
         self.matmul_fp8 = partial(matmul.matmul_fp8, gpu)
         self.matmul_packed = packed.PackedProduct(gpu, device).run

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
 from sangam.models.config import read_config, spec_from_config
-from sangam.models.families import FAMILIES, Family
+from sangam.models.families import FAMILIES
+from sangam.models.family import Family
 from sangam.models.files import has_tokenizer, read_template_file
+from sangam.models.gemma.loop_defaults import read_loop_defaults
 from sangam.models.headers import locate_tensors, same_bytes
 from sangam.models.hints import causal_block, decoding_method, find_mask_id
 from sangam.models.locations import TokenizerSource, fetch_weights, find_base, find_folder, find_tokenizer
@@ -48,6 +50,7 @@ class Checkpoint:
     merged: MergedAdapter | None = None  # `folder` and `commit` are then those of its base
     adapters: Mapping[str, Adapter] = field(default_factory=dict)  # of --lora-modules, by name
     draft: Adapter | None = None  # the model's own, for the draft passes of self-speculation
+    loop_defaults: Mapping[str, float] = field(default_factory=dict)  # DiffusionGemma's, by request field
 
     @property
     def stacked_adapters(self) -> list[Adapter]:
@@ -94,6 +97,7 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
     block = causal_block(spec, config, folder, settings.attention, warn, own_folder)
     spec = replace(spec, causal_block=block, method=decoding_method(spec, config, folder, warn, own_folder))
     _check_flags(settings, spec)
+    loop = read_loop_defaults(folder) if spec.gemma else {}
     fetch_weights(settings, commit)
     if settings.load_format != "dummy":
         spec = _as_stored(spec, config, folder, warn)
@@ -116,8 +120,9 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
         )
     max_model_len = _max_model_len(settings, spec, warn)
     return Checkpoint(
-        folder.resolve(), spec, max_model_len, commit, None, tokenizer, chat_template, merged, adapters, draft
-    )
+        folder.resolve(), spec, max_model_len, commit, None, tokenizer, chat_template, merged, adapters,
+        draft, loop,
+    )  # fmt: skip
 
 
 def _warn_of_ignored_keys(config: Mapping[str, Any], spec: ModelSpec) -> None:

@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 
 from sangam.core.errors import ConfigError
 from sangam.kernels.experts.gating import Gating
-from sangam.models.families import FAMILIES, UNSUPPORTED, Family
+from sangam.models.families import FAMILIES, UNSUPPORTED
+from sangam.models.family import Family
 from sangam.models.files import read_json
+from sangam.models.gemma.config import text_model, with_gemma_layers
+from sangam.models.gemma.family import DIFFUSION_GEMMA
 from sangam.models.other_keys import refuse_unsupported_keys
 from sangam.models.quantization.config import read_quantization, with_legacy_settings
 from sangam.models.rope_config import nested_rope_keys, read_query_scaling, read_rope_scaling
@@ -31,6 +34,7 @@ def spec_from_config(
     """`find_mask` gives the mask's id where the config does not. `embedding_rows` is from the weights."""
     architecture = _architecture(config)
     family = FAMILIES[architecture]
+    whole, config = config, text_model(config, family)
     facts = _Facts(config, family)
     hidden_size, heads, kv_heads = facts.read("hidden_size"), facts.read("heads"), facts.read("kv_heads")
     head_size = facts.read("head_size", default=0 if hidden_size % heads else hidden_size // heads)
@@ -67,11 +71,14 @@ def spec_from_config(
         method="edit" if edit_tokens else family.method,
         edit_tokens=edit_tokens,
         sliding=None,
+        gemma=None,
         gating=gating,
         expert_size=facts.read("expert_size") if gating else 0,
         expert_layers=layers - dense_layers,
         quantization=read_quantization(config),
     )
+    if family is DIFFUSION_GEMMA:
+        spec = with_gemma_layers(spec, whole)
     refuse_unsupported_keys(config, spec)
     if spec.mask_id >= spec.vocab_size:
         raise ConfigError(

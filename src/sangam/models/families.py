@@ -1,94 +1,16 @@
 """One table for each family: how its config.json and its tensor names map onto our transformer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from sangam.core.request.decoding import MethodName
+from sangam.models.family import QWEN_HARMLESS, USUAL_KEYS, USUAL_TENSORS, Family
+from sangam.models.gemma.family import DIFFUSION_GEMMA
 from sangam.models.spec import NO_MASK
 
-# For each fact about a model, the keys of config.json that may state it. The first that is set wins.
-# Most facts are fields of `ModelSpec` or `Gating`, and have their names.
-_USUAL_KEYS = {
-    "vocab_size": ("vocab_size",),
-    "hidden_size": ("hidden_size",),
-    "mlp_size": ("intermediate_size",),
-    "layers": ("num_hidden_layers",),
-    "heads": ("num_attention_heads",),
-    "kv_heads": ("num_key_value_heads", "num_attention_heads"),
-    "head_size": ("head_dim",),
-    "rotary_share": ("partial_rotary_factor",),
-    "norm_eps": ("rms_norm_eps",),
-    "rope_theta": ("rope_theta",),
-    "max_positions": ("max_position_embeddings",),
-    "tied_embeddings": ("tie_word_embeddings",),
-}
 # Except in Qwen2's kin, `attention_bias` gives all four of attention's projections a bias.
-_LLAMA_KEYS = _USUAL_KEYS | {"qkv_bias": ("attention_bias",), "output_bias": ("attention_bias",)}
-_USUAL_TENSORS = {
-    "embedding": "model.embed_tokens",
-    "attention_norm": "model.layers.{}.input_layernorm",
-    "query": "model.layers.{}.self_attn.q_proj",
-    "key": "model.layers.{}.self_attn.k_proj",
-    "value": "model.layers.{}.self_attn.v_proj",
-    "query_norm": "model.layers.{}.self_attn.q_norm",
-    "key_norm": "model.layers.{}.self_attn.k_norm",
-    "output": "model.layers.{}.self_attn.o_proj",
-    "mlp_norm": "model.layers.{}.post_attention_layernorm",
-    "gate": "model.layers.{}.mlp.gate_proj",
-    "up": "model.layers.{}.mlp.up_proj",
-    "down": "model.layers.{}.mlp.down_proj",
-    "scorer": "model.layers.{}.mlp.gate",
-    "expert_gate": "model.layers.{}.mlp.experts.{}.gate_proj",
-    "expert_up": "model.layers.{}.mlp.experts.{}.up_proj",
-    "expert_down": "model.layers.{}.mlp.experts.{}.down_proj",
-    "final_norm": "model.norm",
-    "head": "lm_head",
-}
-# Qwen's code uses a window only with `use_sliding_window`, which is refused.
-_QWEN_HARMLESS = ("sliding_window", "max_window_layers")
-_QWEN2_HARMLESS = (*_QWEN_HARMLESS, "attention_bias")  # its q, k and v have a bias whatever this says
-
-# How far a family has been checked.
-_RANDOM = "tiny random weights match transformers; real weights not run"
+_LLAMA_KEYS = USUAL_KEYS | {"qkv_bias": ("attention_bias",), "output_bias": ("attention_bias",)}
+_QWEN2_HARMLESS = (*QWEN_HARMLESS, "attention_bias")  # its q, k and v have a bias whatever this says
 _TRAINED = "tiny trained weights match the research code; real weights not run"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """The checkpoints that share an architecture, and what must be known to load them."""
-
-    name: str
-    models: tuple[str, ...]  # on the hub
-    checked: str = _RANDOM
-    config_keys: Mapping[str, tuple[str, ...]] = field(default_factory=_USUAL_KEYS.copy)
-    facts: Mapping[str, float] = field(default_factory=dict)  # defaults for what config.json leaves out
-    # Keys that the family's code ignores or uses only in training, beyond those that `other_keys` lists.
-    harmless: tuple[str, ...] = _QWEN_HARMLESS
-    # The family's own options that we do not implement, with the value that we assume.
-    required: Mapping[str, object] = field(default_factory=dict)
-    # Our name -> the checkpoint's, without ".weight"; {} is the layer, and then the expert.
-    tensors: Mapping[str, str] = field(default_factory=_USUAL_TENSORS.copy)
-    # Where one architecture was trained in two ways, only a word in the model's name tells which: the
-    # size of its causal blocks, or None for full attention. The first is assumed.
-    block_by_name: Mapping[str, int | None] = field(default_factory=dict)
-    block_pattern: str | None = None  # finds the block size in the name, where config.json has none
-    method: MethodName = "unmask"
-    # Finds the minor version in the name, where only that tells whether the model edits: from 1 on, it does.
-    version_pattern: str | None = None
-    draft_folder: str | None = None  # may hold a PEFT adapter for the draft passes of self-speculation
-    scales_queries: bool = False  # by position, with the `llama_4_scaling_beta` among RoPE's settings
-    mask_id: int  # as published; config.json and the tokenizer come first
-    mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
-    end_of_turn_tokens: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>")  # no config need name them
-    template_variables: Mapping[str, object] = field(default_factory=dict)
-    trained_length: int | None = None  # where config.json claims more than the authors support
-
-    @property
-    def embedding_and_head(self) -> tuple[str, str]:
-        """The names of the two tensors that may be tied."""
-        return f"{self.tensors['embedding']}.weight", f"{self.tensors['head']}.weight"
-
-
 _QWEN2 = {"qkv_bias": True}
 _QWEN3 = {"qk_norm": True}
 
@@ -96,7 +18,7 @@ LLADA = Family(
     name="LLaDA",
     models=("GSAI-ML/LLaDA-8B-Instruct", "GSAI-ML/LLaDA-8B-Base", "GSAI-ML/LLaDA-1.5"),
     checked=_TRAINED,
-    config_keys=_USUAL_KEYS
+    config_keys=USUAL_KEYS
     | {
         "vocab_size": ("embedding_size", "vocab_size"),
         "hidden_size": ("d_model",),
@@ -113,7 +35,7 @@ LLADA = Family(
         *("alibi_bias_max", "attention_layer_norm_with_affine", "flash_attention", "flash_attn_varlen"),
         *("mlp_ratio", "precision", "train_max_sequence_length"),
         # Trainers add transformers' names for what the keys above state.
-        *(key for keys in _USUAL_KEYS.values() for key in keys),
+        *(key for keys in USUAL_KEYS.values() for key in keys),
     ),
     required={
         "block_type": "llama",
@@ -188,7 +110,7 @@ DLLM_QWEN2 = replace(
         "dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-mdlm-v0.1",
         "dllm-hub/Qwen2.5-Coder-0.5B-Instruct-diffusion-bd3lm-v0.1",
     ),
-    config_keys=_USUAL_KEYS,
+    config_keys=USUAL_KEYS,
     facts=_QWEN2,
     harmless=_QWEN2_HARMLESS,
     mask_id=151665,
@@ -200,7 +122,7 @@ SDAR = Family(
     config_keys=_LLAMA_KEYS | {"causal_block": ("block_size",)},
     facts=_QWEN3 | {"causal_block": 4},
     harmless=(
-        *_QWEN_HARMLESS,
+        *QWEN_HARMLESS,
         *("debug", "ep_size", "fuse_cross_entropy", "micro_forward", "skip_checkpoint", "use_deepep"),
     ),
     block_pattern=r"(?i)sdar.*-b([1-9][0-9]{0,2})$",
@@ -211,14 +133,14 @@ SDAR = Family(
 FAST_DLLM = Family(
     name="Fast-dLLM v2",
     models=("Efficient-Large-Model/Fast_dLLM_v2_1.5B", "Efficient-Large-Model/Fast_dLLM_v2_7B"),
-    config_keys=_USUAL_KEYS | {"causal_block": ("bd_size",)},
+    config_keys=USUAL_KEYS | {"causal_block": ("bd_size",)},
     facts=_QWEN2 | {"shifted": True, "causal_block": 32, "sub_block": 8},
     harmless=(*_QWEN2_HARMLESS, "complementary_mask", "conplemenrary_mask", "mask_token"),  # sic
     mask_id=151665,
     mask_token="|<MASK>|",
 )
 
-_EXPERT_KEYS = _USUAL_KEYS | {
+_EXPERT_KEYS = USUAL_KEYS | {
     "experts": ("num_experts", "num_local_experts"),
     "chosen": ("num_experts_per_tok",),
 }
@@ -275,9 +197,9 @@ LLADA2 = Family(
         "normalized": True,
         "scale": 2.5,
     },
-    harmless=(*_QWEN_HARMLESS, "router_dtype"),
+    harmless=(*QWEN_HARMLESS, "router_dtype"),
     required={"norm_topk_prob": True, "use_rmsnorm": True, "using_split_qkv_in_self_attention": False},
-    tensors=_USUAL_TENSORS
+    tensors=USUAL_TENSORS
     | {
         "embedding": "model.word_embeddings",
         "qkv": "model.layers.{}.attention.query_key_value",
@@ -302,7 +224,7 @@ NEMOTRON = Family(
     facts={"causal_block": 1, "block_length": 32},
     harmless=("dp_varying_mask_ratio",),
     required={"dlm_paradigm": "bidirectional"},
-    tensors={part: name.replace("model.", "encoder.") for part, name in _USUAL_TENSORS.items()}
+    tensors={part: name.replace("model.", "encoder.") for part, name in USUAL_TENSORS.items()}
     | {"head": "diffusion_head"},
     method="speculate",
     draft_folder="linear_spec_lora",
@@ -354,6 +276,7 @@ FAMILIES: Mapping[str, Family] = {
     "LLaDAMoEModelLM": LLADA_MOE,
     "LLaDA2MoeModelLM": LLADA2,
     "NemotronLabsDiffusionModel": NEMOTRON,
+    "DiffusionGemmaForBlockDiffusion": DIFFUSION_GEMMA,
     "LlamaForCausalLM": LLAMA,
     "Qwen2ForCausalLM": QWEN2,
     "Qwen3ForCausalLM": QWEN3,
@@ -362,5 +285,4 @@ FAMILIES: Mapping[str, Family] = {
 # Diffusion models that a user may well expect to find above.
 UNSUPPORTED: Mapping[str, str] = {
     "ModernBertForMaskedLM": "ModernBERT is an encoder, with other layers than these families have",
-    "DiffusionGemmaForBlockDiffusion": "DiffusionGemma has no mask token, and decodes in another way",
 }

@@ -18,6 +18,9 @@ _WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|module|_(fsdp_wrapped|fpw|checkpoint_wrapped|forward|original)_module)\."
 )
 _STACKED = re.compile(r"(.+\.experts)\.(gate_up|gate|up|down)_proj(?:\.weight)?")
+# DiffusionGemma's encoder shares all but its scalars with the decoder, and its vision tower is not served.
+_ENCODER_COPY = re.compile(r"^model\.encoder\.language_model\.(?!.*\.layer_scalar$)")
+_VISION = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
 _CHUNK = 2**22
 
 
@@ -38,7 +41,9 @@ def locate_tensors(folder: Path, shards: Sequence[Path] = ()) -> dict[str, Locat
     found: dict[str, Location] = {}
     for shard in shards or find_shards(folder):
         for stored in _read_header(shard):
-            for name, location in _unstack(without_wrappers(stored.key), stored):
+            if (key := without_wrappers(stored.key)).startswith(_VISION):
+                continue
+            for name, location in _unstack(_ENCODER_COPY.sub("model.decoder.", key), stored):
                 first = found.setdefault(name, location)
                 if first is not location and not same_bytes(first, location):
                     raise ConfigError(

@@ -10,7 +10,8 @@ from typing import Any
 
 from sangam.core.errors import ConfigError
 from sangam.core.request.decoding import MethodName
-from sangam.models.families import FAMILIES, Family
+from sangam.models.families import FAMILIES
+from sangam.models.family import Family
 from sangam.models.files import has_tokenizer, read_optional_json
 from sangam.models.spec import ModelSpec
 

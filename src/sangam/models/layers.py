@@ -21,7 +21,7 @@ Targets = Iterator[tuple[str, LoadTarget]]  # each with its name in the checkpoi
 _GATE_UP_ROWS = slice(0, None, 2), slice(1, None, 2)  # as `activate` reads them
 
 
-def _mlp_names(names: Mapping[str, str], kind: str, layer: int, expert: int = 0) -> list[str]:
+def mlp_names(names: Mapping[str, str], kind: str, layer: int, expert: int = 0) -> list[str]:
     """The checkpoint's names for an MLP's gate, up and down matrices."""
     return [f"{names[kind + part].format(layer, expert)}.weight" for part in ("gate", "up", "down")]
 
@@ -67,10 +67,10 @@ class ExpertMLP:
     ) -> None:
         tensors, hidden, width = FAMILIES[spec.architecture].tensors, spec.hidden_size, spec.expert_size
         self.width, self._scorer = width, tensors["scorer"].format(layer)
-        self._names = names = [_mlp_names(tensors, "expert_", layer, one) for one in range(gating.experts)]
+        self._names = names = [mlp_names(tensors, "expert_", layer, one) for one in range(gating.experts)]
         self.shared: DenseMLP | None = None
         if gating.shared:
-            shared = _mlp_names(tensors, "shared_", layer)
+            shared = mlp_names(tensors, "shared_", layer)
             if all(
                 formats.scheme([shared[part], names[0][part]]) or not formats.scheme([names[0][part]])
                 for part in (slice(2), slice(2, 3))
@@ -139,7 +139,7 @@ class Layer:
             ExpertMLP(spec, spec.gating, index, formats, like)
             if spec.gating and index >= spec.layers - spec.expert_layers
             else DenseMLP(
-                _mlp_names(self._tensors, "", index), hidden, spec.mlp_size, formats, like, spec.activation
+                mlp_names(self._tensors, "", index), hidden, spec.mlp_size, formats, like, spec.activation
             )
         )
 

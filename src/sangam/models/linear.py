@@ -30,6 +30,13 @@ class Linear(ABC):
     ) -> None:
         """Multiply `x`, normed first if `norm` is given. Only the "store" epilogue takes a bias."""
 
+    def staged(self, space: Workspace, rows: int) -> Tensor | FP8Matrix:
+        """Where another kernel may put the inputs of `apply_staged`, in the form that the product reads."""
+        return space.view("normed", rows, self.inputs)
+
+    def apply_staged(self, space: Workspace, out: Tensor, epilogue: Epilogue) -> None:
+        self.apply(space, space.view("normed", len(out), self.inputs), out, epilogue)
+
 
 class DenseLinear(Linear):
     """Its weights have the model's own dtype."""
@@ -71,10 +78,16 @@ class FP8Linear(Linear):
     def apply(
         self, space: Workspace, x: Tensor, out: Tensor, epilogue: Epilogue, norm: RMSNorm | None = None
     ) -> None:
-        values = space.buffers["normed"].view(FP8).as_strided(x.shape, x.stride())
-        quantized = FP8Matrix(values, space.row_scales[: len(x)])
+        quantized = self.staged(space, len(x))
         space.kernels.quantize(x, norm, quantized)
         space.kernels.matmul_fp8(quantized, self.weight, self.bias, out, epilogue)
+
+    def staged(self, space: Workspace, rows: int) -> FP8Matrix:
+        values = space.buffers["normed"].view(FP8).as_strided((rows, self.inputs), (self.inputs, 1))
+        return FP8Matrix(values, space.row_scales[:rows])
+
+    def apply_staged(self, space: Workspace, out: Tensor, epilogue: Epilogue) -> None:
+        space.kernels.matmul_fp8(self.staged(space, len(out)), self.weight, self.bias, out, epilogue)
 
 
 class PackedLinear(Linear):

@@ -12,6 +12,7 @@ from typing import Any
 from sangam.core.errors import ConfigError
 from sangam.kernels.experts.gating import Gating
 from sangam.models.families import FAMILIES
+from sangam.models.gemma.config import text_model
 from sangam.models.quantization.known_keys import unknown_quantization_keys
 from sangam.models.spec import ModelSpec
 
@@ -70,6 +71,7 @@ def refuse_unsupported_keys(config: Mapping[str, Any], spec: ModelSpec) -> None:
 
 
 def unknown_keys(config: Mapping[str, Any], spec: ModelSpec) -> list[str]:
+    config = text_model(config, FAMILIES[spec.architecture])
     unknown = _unread(config, spec).keys() - _assumed(config, spec).keys() - set(_OF_TRANSFORMERS.split())
     return sorted(
         [*(key for key in unknown if not _HARMLESS.fullmatch(key)), *unknown_quantization_keys(config)]

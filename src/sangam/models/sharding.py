@@ -18,14 +18,16 @@ def shard_of(spec: ModelSpec, rank: int, ranks: int) -> ModelSpec:
     if not _divides(spec, ranks):
         sizes = ", ".join(str(size) for size in range(1, spec.heads + 1) if _divides(spec, size))
         widths = " and ".join(str(width) for width in (spec.mlp_size, spec.expert_size) if width)
+        kv_heads = " or ".join(str(group.kv_heads) for group in spec.kv_groups)
         raise ConfigError(
             f"--tensor-parallel-size {ranks} does not divide this model's {spec.heads} heads, "
-            f"{spec.kv_heads} KV heads and MLPs of width {widths}; these sizes do: {sizes}"
+            f"{kv_heads} KV heads and MLPs of width {widths}; these sizes do: {sizes}"
         )
     return replace(
         spec,
         heads=spec.heads // ranks,
         kv_heads=max(spec.kv_heads // ranks, 1),
+        sliding=spec.sliding and replace(spec.sliding, kv_heads=max(spec.sliding.kv_heads // ranks, 1)),
         mlp_size=spec.mlp_size // ranks,
         expert_size=spec.expert_size // ranks,
         vocab_size=0 if rank else spec.vocab_size,
@@ -63,4 +65,4 @@ def parts_of(whole: Sequence[int], own: Sequence[int], rank: int, ranks: int) ->
 
 def _divides(spec: ModelSpec, ranks: int) -> bool:
     even = not any(size % ranks for size in (spec.heads, spec.mlp_size, spec.expert_size))
-    return even and (spec.kv_heads % ranks == 0 or ranks % spec.kv_heads == 0)
+    return even and all(one.kv_heads % ranks == 0 or ranks % one.kv_heads == 0 for one in spec.kv_groups)

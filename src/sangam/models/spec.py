@@ -1,6 +1,7 @@
 """The shape and the conventions of a model, whatever its family."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sangam.core.request.decoding import MethodName
 from sangam.kernels.experts.gating import Gating
@@ -27,6 +28,15 @@ class KVGroup:
 
     def pool_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
         return len(self.layers), 2, pages, self.kv_heads, page_size, self.head_size
+
+
+class GemmaSpec(NamedTuple):
+    """What only DiffusionGemma has. The RoPE in its `ModelSpec` is that of its full layers."""
+
+    conditioning_size: int  # the width of self-conditioning's MLP, which is never sharded
+    sliding_theta: float
+    sliding_unrotated_size: int
+    sliding_scaling: RopeScaling | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +76,7 @@ class ModelSpec:
     gating: Gating | None = None  # None is a model without experts
     expert_size: int = 0
     expert_layers: int = 0  # how many of the last layers have experts in place of a dense MLP
+    gemma: GemmaSpec | None = None  # its layers have both a dense MLP and experts
     quantization: QuantizationConfig | None = None  # how the checkpoint stores its matrices
 
     @property
@@ -99,8 +110,14 @@ class ModelSpec:
         return self._projection_parameters(self.gating.per_row if self.gating else 0)
 
     def _projection_parameters(self, experts: int) -> int:
-        attention = self.layers * (self.qkv_size + self.query_size)
+        attention = sum(
+            2 * len(group.layers) * (self.heads + group.kv_heads) * group.head_size
+            for group in self.kv_groups
+        )
         dense = (self.layers - self.expert_layers) * 3 * self.mlp_size
+        if self.gemma:  # whose full layers have no matrix for their values
+            attention -= len(self.kv_groups[0].layers) * self.kv_size
+            dense = 3 * (self.layers * self.mlp_size + self.gemma.conditioning_size)
         scorer = self.gating.experts if self.gating else 0
         return self.hidden_size * (
             attention + dense + self.expert_layers * (scorer + experts * 3 * self.expert_size)
@@ -108,7 +125,9 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        norms = (2 * self.layers + 1) * self.hidden_size + 2 * self.layers * self.head_size * self.qk_norm
+        norms = (8 * self.layers + 2 if self.gemma else 2 * self.layers + 1) * self.hidden_size
+        norms += sum(2 * len(group.layers) * group.head_size for group in self.kv_groups) * self.qk_norm
+        norms += 2 * self.layers if self.gemma else 0  # the scalars of its two modes
         biases = self.layers * (self.qkv_size * self.qkv_bias + self.hidden_size * self.output_bias)
         biases += self.expert_layers * self.gating.experts if self.gating and self.gating.biased else 0
         biases += self.expert_layers * self.gating.experts if self.gating and self.gating.rescaled else 0

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sangam.kernels.attention.tables import AttentionWork, PagedKV
+from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV
 from sangam.kernels.backend import Kernels
 from sangam.kernels.lora.tables import AdapterTiles
 from sangam.models.collectives import RankGroup
@@ -32,12 +32,26 @@ class TrunkRows:
     kv_row: Tensor  # vLLM's slot mapping: page * page_size + offset, or -1 for padding
     attention: AttentionWork
     adapters: AdapterTiles | None = None  # None if every row is the base model's
+    # Only for DiffusionGemma:
+    window: tuple[Tensor, AttentionWork] | None = None  # `kv_row` and `attention` for the sliding layers
+    is_open: Tensor | None = None  # 1 for a row that is denoised, and 0 for one that is encoded
+    signal_row: Tensor | None = None  # one more than `condition` was given for the row, or 0 for no signal
+
+
+def attention_shapes(spec: ModelSpec) -> list[AttentionShape]:
+    """One for each of `spec.kv_groups`."""
+    scale = 1.0 if spec.gemma else None
+    return [
+        AttentionShape(spec.heads, one.kv_heads, one.head_size, scale, one.window or 0)
+        for one in spec.kv_groups
+    ]
 
 
 def rope_table(spec: ModelSpec, positions: int) -> Tensor:
     """The cosines, and then the sines, of each position's angles. The kernels know no more of RoPE."""
     rotated, scaling = spec.head_size - spec.unrotated_size, spec.rope_scaling
-    frequencies = 1 / spec.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
+    spread = spec.head_size if spec.gemma else rotated  # proportional RoPE leaves out the slowest pairs
+    frequencies = 1 / spec.rope_theta ** (torch.arange(0, rotated, 2).float() / spread)
     if scaling:
         frequencies *= torch.tensor(scaling.multipliers(spec.rope_theta, rotated))
     angles = torch.outer(torch.arange(positions).float(), frequencies)
@@ -122,6 +136,14 @@ class Transformer:
             return torch.mm(states, self._weights.head.T, out=out)
         self._adapted_for(adapters).head.apply(self._space, states, out, "store")
         return out
+
+    def condition(self, probabilities: Tensor, signal_rows: Tensor) -> None:
+        """Keep each row's expected embedding for its next pass, in a model with self-conditioning.
+
+        `probabilities` have the model's dtype. A signal row is slot * `spec.block_length` + the offset in
+        the canvas, or negative for padding. The result of `head` stays valid.
+        """
+        raise NotImplementedError(f"{self.spec.architecture} has no self-conditioning")
 
     def _layers(self, adapters: AdapterTiles | None) -> list[Layer]:
         return self._weights.layers if adapters is None else self._adapted_for(adapters).layers

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.families import FAMILIES
 from sangam.models.formats import UNQUANTIZED, WeightFormats
+from sangam.models.gemma.layers import GemmaWeights
 from sangam.models.layers import Layer
 from sangam.models.linear import LoadTarget, PackedLinear
 from sangam.models.reader import WeightReader
@@ -54,10 +55,14 @@ class Weights:
         self._whole, self._formats, self._rank, self._ranks = spec, formats, rank, ranks
         self.spec = spec = shard_of(spec, rank, ranks)
         self.embedding = like = torch.empty(spec.vocab_size, spec.hidden_size, dtype=dtype, device=device)
-        self.layers = [Layer(spec, index, formats, like) for index in range(spec.layers)]
+        self.gemma = GemmaWeights(spec, formats, like) if spec.gemma else None
+        self.layers = (
+            [] if self.gemma else [Layer(spec, index, formats, like) for index in range(spec.layers)]
+        )
+        self._parts: Sequence[Layer | GemmaWeights] = [self.gemma] if self.gemma else self.layers
         self.final_norm = RMSNorm(like.new_empty(spec.hidden_size), spec.norm_eps)
         self.head = self.embedding if spec.tied_embeddings else torch.empty_like(like)
-        packed = [one for layer in self.layers for one in layer.linears() if isinstance(one, PackedLinear)]
+        packed = [one for part in self._parts for one in part.linears() if isinstance(one, PackedLinear)]
         self.unpacked = like.new_empty(max((one.outputs * one.inputs for one in packed), default=0))
 
     def by_checkpoint_name(self) -> dict[str, LoadTarget]:
@@ -68,8 +73,8 @@ class Weights:
         targets: dict[str, LoadTarget] = {
             f"{names[part]}.weight": one for part, one in outer.items() if one.numel()
         }
-        for layer in self.layers:
-            targets.update(layer.targets())
+        for part in self._parts:
+            targets.update(part.targets())
         return targets
 
     @property
@@ -88,7 +93,7 @@ class Weights:
         for name, target in self.by_checkpoint_name().items():
             generator.manual_seed(zlib.crc32(name.encode()))
             plain = target if isinstance(target, Tensor) else None
-            if plain is not None and plain.ndim == 1 and name.endswith(".weight"):
+            if plain is not None and plain.ndim == 1 and not name.endswith("bias"):
                 plain.fill_(1)
             elif plain is not None and plain.is_contiguous() and list(plain.shape) == shapes[name]:
                 plain.normal_(0, 0.02, generator=generator)  # a copy of the embedding might not fit

@@ -13,16 +13,22 @@ LOGIT_ROWS = 1024  # logits are computed for this many rows at a time
 
 def _buffer_sizes(spec: ModelSpec, rows: int, sharded: bool) -> dict[str, int]:
     per_row = spec.gating.per_row if spec.gating else 0
-    widest = max(2 * spec.mlp_size, 2 * spec.expert_size, spec.query_size, per_row * spec.hidden_size)
+    query_size = max(spec.heads * group.head_size for group in spec.kv_groups)
+    qkv_size = max((spec.heads + 2 * group.kv_heads) * group.head_size for group in spec.kv_groups)
+    mlp_size = spec.gemma.conditioning_size if spec.gemma else spec.mlp_size
+    two_branches = 2 * rows * spec.hidden_size if spec.gemma else 0
+    widest = max(2 * mlp_size, 2 * spec.expert_size, query_size, per_row * spec.hidden_size)
     return {
         "hidden": rows * spec.hidden_size,
         "head_hidden": rows * spec.hidden_size,
         # A norm's output, or any linear layer's input in FP8.
-        "normed": rows * max(spec.hidden_size, spec.mlp_size // 2, spec.query_size // 2),
+        "normed": rows * max(spec.hidden_size, mlp_size // 2, query_size // 2),
         "partial": rows * spec.hidden_size * sharded,  # one rank's term of a layer's output
-        "qkv": rows * spec.qkv_size,
+        "qkv": rows * qkv_size,
+        "branches": two_branches,  # the outputs of DiffusionGemma's sublayers, before their norms
+        "expert_inputs": two_branches,  # of its experts, and of its router
         # Attention's output, or SwiGLU's.
-        "mixed": rows * max(spec.query_size, spec.mlp_size, per_row * spec.expert_size),
+        "mixed": rows * max(query_size, mlp_size, per_row * spec.expert_size),
         # SwiGLU's input, the experts' outputs, the head's queries, or logits.
         "wide": max(rows * widest, min(rows, LOGIT_ROWS) * spec.vocab_size),
     }

@@ -44,6 +44,17 @@ def gather(
 
 
 @triton.jit
+def store_row(values: tl.tensor, out: tl.tensor, out_scales: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Store the program's row, scaled to fill FP8's range if there are `out_scales`."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, values.shape[0])
+    if out_scales is not None:
+        scale = tl.maximum(tl.max(tl.abs(values)), _SMALLEST_PEAK) / _FP8_MAX
+        tl.store(out_scales + row, scale)
+        values = values * (1 / scale)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
 def scale_rows(
     x: tl.tensor,
     weight: tl.tensor,
@@ -64,11 +75,7 @@ def scale_rows(
     values = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
     if weight is not None:
         values = values * (1 / tl.sqrt(tl.sum(values * values) / WIDTH + eps)) * gain
-    if out_scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(values)), _SMALLEST_PEAK) / _FP8_MAX
-        tl.store(out_scales + tl.program_id(0), scale)
-        values = values * (1 / scale)
-    tl.store(out + start + columns, values, inside)
+    store_row(values, out, out_scales, WIDTH)
 
 
 @triton.jit

@@ -53,7 +53,7 @@ def rope_and_store(
     first, and its weight is [2, head_size]: the queries', then the keys'. `query_scales` is
     [positions], and multiplies the rotated queries.
     """
-    kv_heads, page_size, head_size = kv.pool.shape[3:]
+    kv_heads, _, head_size = kv.pool.shape[3:]
     heads = qkv.unflatten(1, (-1, head_size))
     cos, sin = cos_sin[positions][:, None].chunk(2, -1)
     if norm is not None:
@@ -66,9 +66,13 @@ def rope_and_store(
     heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
     if query_scales is not None:
         heads[:, : -2 * kv_heads] *= query_scales[positions, None, None]
+    store_kv(rotated[:, -kv_heads:], heads[:, -kv_heads:], kv_rows, kv, layer)
+
+
+def store_kv(keys: Tensor, values: Tensor, kv_rows: Tensor, kv: PagedKV, layer: int) -> None:
     real = kv_rows >= 0
-    pages, offsets = kv_rows[real] // page_size, kv_rows[real] % page_size
-    keys, values = rotated[real, -kv_heads:], heads[real, -kv_heads:]
+    pages, offsets = kv_rows[real] // kv.page_size, kv_rows[real] % kv.page_size
+    keys, values = keys[real], values[real]
     # Tiles read past a sequence's end with weight 0, and 0 * NaN would pass a fault to the next owner.
     # So a value that is not finite spoils its key instead, which only the rows that attend to it notice.
     kv.pool[layer, 0][pages, :, offsets] = keys + 0 * values

@@ -104,6 +104,8 @@ class Adapter:
 
 
 def read_adapter(source: AdapterSource, folder: Path, spec: ModelSpec, warn: bool = False) -> Adapter:
+    if spec.gemma:  # PEFT adapts its encoder and its decoder apart, though they share their weights
+        raise ConfigError(f"{folder} is a LoRA adapter, and adapters of DiffusionGemma are not supported")
     config, file = read_lora_config(folder, warn), folder / ADAPTER_WEIGHTS
     stored = locate_tensors(folder, [file])
     roles: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)

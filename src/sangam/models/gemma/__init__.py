@@ -1,0 +1,1 @@
+"""DiffusionGemma: its config, its layer and its forward."""
