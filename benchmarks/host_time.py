@@ -16,6 +16,7 @@ from sangam.core.step import StepResult
 from sangam.engine.inputs import HeadInputs, TrunkInputs
 from sangam.engine.slots import SlotTables
 from sangam.kernels.attention.launch import choose_tiling
+from sangam.kernels.attention.tables import AttentionShape
 from sangam.kernels.backend import Kernels
 from sangam.kernels.gpu import GPU
 
@@ -29,7 +30,9 @@ class TilingOnly(Kernels):
     """The host's half of the Triton kernels."""
 
     def __init__(self, spec) -> None:
-        tiling = choose_tiling(spec.heads, spec.kv_heads, torch.bfloat16, H100)
+        tiling = choose_tiling(
+            AttentionShape(spec.heads, spec.kv_heads, spec.head_size), torch.bfloat16, H100
+        )
         self.attention_table_size, self.fill_attention_table = tiling.table_size, tiling.fill_table
 
 

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from sangam.core.scheduling.capacity import Capacity
 from sangam.engine.runner import Runner
-from sangam.kernels.attention.tables import PagedKV
+from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV
 from sangam.kernels.experts.tables import ExpertScratch
 from sangam.kernels.gpu import GPU
 from sangam.kernels.lora.tables import CHUNK, AdapterScratch, AdapterStack, AdapterTiles
@@ -108,6 +108,15 @@ def trace_packed_products(capability):
     kernels.mix_experts(x, x, experts, ExpertScratch.new(spec.gating, len(x), CPU), x, x, x, "add")
 
 
+def trace_large_heads(capability):
+    kernels = TritonKernels(16, 8, 256, torch.bfloat16, GPU(capability == 90, 132), CPU)
+    for shape in (AttentionShape(16, 8, 256, 1.0, 1024), AttentionShape(16, 2, 512, 1.0)):
+        x = torch.empty(1024, shape.heads * shape.head_size, dtype=torch.bfloat16)
+        index = torch.zeros(kernels.attention_for(shape).table_size(len(x), 1), dtype=torch.int32)
+        kv = PagedKV(x.new_empty(1, 2, 1, shape.kv_heads, 128, shape.head_size), index[None, :16])
+        kernels.attention_for(shape).run(x, AttentionWork([], index, index), kv, 0, x)
+
+
 def trace_adapters(capability):
     """The layers with the most parts, at a rank of 16 and at the most that one launch takes."""
     spec, kernels = two_layers_of("llada-8b-instruct", capability)
@@ -130,6 +139,7 @@ if __name__ == "__main__":
     if sys.argv[1] != "89":  # which has the tiles of 86
         trace_the_experts("llada2-mini", int(sys.argv[1]))
         trace_packed_products(int(sys.argv[1]))
+        trace_large_heads(int(sys.argv[1]))
         trace_adapters(int(sys.argv[1]))
     for kernel in kernels.values():
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from engines import FUSED_DEVICE as DEVICE
+from fused_kernels import HALF, ON_GPU, TOLERANCE, fused
 
 from sangam.kernels.attention import reference
 from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV, Span
+from sangam.kernels.attention.tiling import RECORD, USUAL_PARTS
 from sangam.kernels.backend import Kernels
 
 
@@ -65,3 +67,38 @@ def test_the_reference_sees_just_its_window(window, mask_size, monkeypatch):
     monkeypatch.setattr(reference, "_MASK_SIZE", mask_size)
     lengths = [(40, 40, 1), (30, 100, 1), (16, 87, 0), (16, 20, 0), (1, 64, 1), (10, 70, 4)]
     check(Kernels().attention_for(AttentionShape(4, 2, 16, 1.0, window)), lengths, 8, torch.float32, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "hopper", "page_size"),
+    [(HALF, True, 128), (HALF, False, 16), (torch.float32, False, 32)],
+    ids=["tma", "small-pages", "float32"],
+)
+@pytest.mark.parametrize(("group", "head_size"), [(2, 256), (8, 512)])
+def test_the_large_heads_of_diffusion_gemma(group, head_size, dtype, hopper, page_size):
+    window = (1024 if ON_GPU else 150) if head_size == 256 else 0
+    shape = (
+        AttentionShape(16, 16 // group, head_size, 1.0, window)
+        if ON_GPU
+        else AttentionShape(2, 1, head_size, 1.0, window)
+    )
+    attention = fused(dtype=dtype, hopper=hopper, processors=132 if ON_GPU else 4).attention_for(shape)
+    steps = [[(8, 300, 0)], [(70, 290, 1), (66, 210, 0), (3, 3, 1)]]  # split keys; wide tiles
+    if ON_GPU:
+        steps += [[(256, 1500, 0)], [(256, 900 + 150 * at, at % 2) for at in range(7)] + [(1500, 1500, 1)]]
+    for lengths in steps:
+        check(attention, lengths, page_size, dtype, 2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("window", [0, 1, 200])
+def test_a_window_over_small_heads(window):
+    shape = AttentionShape(4, 1, 128 if ON_GPU else 32, window=window)
+    attention = fused(dtype=HALF, hopper=True, processors=4).attention_for(shape)
+    check(attention, [(100, 400, 1), (32, 333, 1), (70, 300, 4), (5, 390, 0)], 128, HALF, TOLERANCE[HALF])
+
+
+def test_a_lone_long_decode_has_more_parts_than_one_merge_reads_at_once():
+    attention = fused(dtype=HALF, hopper=True).attention_for(AttentionShape(2, 1, 32))
+    arguments, _ = problem(attention, [(4, 11_000, 1)], 128, HALF)
+    assert arguments[1].tiles[RECORD + 7] == 10 > USUAL_PARTS
+    check(attention, [(4, 11_000, 1)], 128, HALF, TOLERANCE[HALF])

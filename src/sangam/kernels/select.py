@@ -20,7 +20,7 @@ def select_kernels(
         obstacle = "Triton is not installed"
     elif gpu.major < 8:
         obstacle = f"Triton does not support the {gpu.name}"
-    elif head_size not in (32, 64, 128):
+    elif head_size not in (32, 64, 128, 256, 512):
         obstacle = f"the fused kernels do not take heads of size {head_size}"
     else:
         from sangam.kernels.gpu import GPU

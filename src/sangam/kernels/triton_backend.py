@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from sangam.kernels.attention.launch import Attention, choose_tiling
+from sangam.kernels.attention.launch import TiledAttention, choose_tiling
+from sangam.kernels.attention.tables import AttentionShape
 from sangam.kernels.backend import Kernels
 from sangam.kernels.experts import launch as experts
 from sangam.kernels.gemma import launch as gemma
@@ -22,7 +23,9 @@ class TritonKernels(Kernels):
     def __init__(
         self, heads: int, kv_heads: int, head_size: int, dtype: torch.dtype, gpu: GPU, device: torch.device
     ) -> None:
-        tiling = choose_tiling(heads, kv_heads, dtype, gpu)
+        self._dtype, self._gpu, self._device = dtype, gpu, device
+        self._attentions: dict[AttentionShape, TiledAttention] = {}
+        attention = self.attention_for(AttentionShape(heads, kv_heads, head_size))
         self.embed = rowwise.embed
         self.gather = rowwise.gather
         self.rms_norm = partial(rowwise.rms_norm, gpu)
@@ -41,11 +44,17 @@ class TritonKernels(Kernels):
         self.mix_experts = partial(experts.mix_experts, gpu)
         self.lora_shrink = partial(lora.shrink, gpu)
         self.lora_expand = partial(lora.expand, gpu)
-        self.attention_table_size = tiling.table_size
-        self.fill_attention_table = tiling.fill_table
-        self.attention = Attention(tiling, kv_heads, head_size, gpu, device).run
+        self.attention_table_size = attention.table_size
+        self.fill_attention_table = attention.fill_table
+        self.attention = attention.run
         self.floors = sampling.floors
         self.choose = sampling.choose
         self.cap_logits = sampling.cap_logits
         self.summarize = sampling.summarize
         self.commit = sampling.commit
+
+    def attention_for(self, shape: AttentionShape) -> TiledAttention:
+        if shape not in self._attentions:  # each holds some megabytes for partial results
+            tiling = choose_tiling(shape, self._dtype, self._gpu)
+            self._attentions[shape] = TiledAttention(shape, tiling, self._gpu, self._device)
+        return self._attentions[shape]

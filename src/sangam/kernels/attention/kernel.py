@@ -1,4 +1,4 @@
-"""Full or block-causal attention over paged KV, for the lists of tiles that `tiling` makes."""
+"""Full, block-causal or sliding attention over paged KV, for the lists of tiles that `tiling` makes."""
 
 import triton
 import triton.language as tl
@@ -11,26 +11,32 @@ def _load_keys(
     pool: tl.tensor,
     first_pool_row: tl.tensor,
     pages: tl.tensor,
+    first: tl.tensor,
     first_key: tl.tensor,
     end_key: tl.tensor,
+    column: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """[KEYS, HEAD] of keys or values. Those past `end_key` are arbitrary rows of the same pages."""
+    """[KEYS, COLUMNS] of keys or values from `first` on.
+
+    Those outside `first_key` to `end_key` are arbitrary rows of the pages that hold the others.
+    """
     if PAGE >= KEYS:
-        start = first_pool_row + tl.load(pages + first_key // PAGE) * (KV_HEADS * PAGE) + first_key % PAGE
+        start = first_pool_row + tl.load(pages + first // PAGE) * (KV_HEADS * PAGE) + first % PAGE
         if TMA:
-            block = pool.load([start, 0])
+            block = pool.load([start, column])
         else:
             rows = (start + tl.arange(0, KEYS)).to(tl.int64)
-            block = tl.load(pool + rows[:, None] * HEAD + tl.arange(0, HEAD)[None, :])
+            block = tl.load(pool + rows[:, None] * HEAD + column + tl.arange(0, COLUMNS)[None, :])
     else:
-        key = tl.minimum(first_key + tl.arange(0, KEYS), end_key - 1)
+        key = tl.minimum(tl.maximum(first + tl.arange(0, KEYS), first_key), end_key - 1)
         rows = (first_pool_row + tl.load(pages + key // PAGE) * (KV_HEADS * PAGE) + key % PAGE).to(tl.int64)
-        block = tl.load(pool + rows[:, None] * HEAD + tl.arange(0, HEAD)[None, :])
+        block = tl.load(pool + rows[:, None] * HEAD + column + tl.arange(0, COLUMNS)[None, :])
     return block
 
 
@@ -40,6 +46,7 @@ def attend(
     query_stride: tl.tensor,
     out: tl.tensor,
     pool: tl.tensor,
+    sliced_pool: tl.tensor,
     key_rows: tl.tensor,
     value_rows: tl.tensor,
     page_table: tl.tensor,
@@ -55,6 +62,8 @@ def attend(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    SLIDING: tl.constexpr,
     TMA: tl.constexpr,
     SPLITS: tl.constexpr,
     BESIDE: tl.constexpr,
@@ -62,14 +71,17 @@ def attend(
 ) -> None:
     """FlashAttention over a list of tiles.
 
-    `pool` is [rows, HEAD]; this layer's keys and values begin at `key_rows` and `value_rows`.
+    `pool` is [rows, HEAD]; this layer's keys and values begin at `key_rows` and `value_rows`. A program
+    takes VALUES of the values' columns. If those are not all, it reads them through `sliced_pool`.
 
-    The grid is (any, KV_HEADS), so that a graph can be replayed for any number of tiles. SCALE is
-    for base-2 exponentials. `limits` is that of `AttentionWork`. With BESIDE, nothing has cleared the L1
-    cache since the inputs were written, so they are read past it.
+    The grid is (any, KV_HEADS, HEAD // VALUES), so that a graph can be replayed for any number of tiles.
+    SCALE is for base-2 exponentials. `limits` is that of `AttentionWork`. With BESIDE, nothing has cleared
+    the L1 cache since the inputs were written, so they are read past it.
     """
     kv_head = tl.program_id(1)
-    dims = tl.arange(0, HEAD)
+    column = tl.program_id(2) * VALUES if VALUES < HEAD else 0
+    value_pool = sliced_pool if VALUES < HEAD else pool
+    dims, value_dims = tl.arange(0, HEAD)[None, :], column + tl.arange(0, VALUES)[None, :]
     items = tl.load(tiles)
     if BESIDE:
         start_beside()
@@ -80,27 +92,35 @@ def attend(
         packed = tl.load(tile + 1) + tl.arange(0, ROWS)
         real = (packed < tl.load(tile + 2))[:, None]
         row = (tl.load(tile) + packed // GROUP).to(tl.int64)[:, None]
-        columns = (kv_head * GROUP + packed % GROUP)[:, None] * HEAD + dims[None, :]
+        head = (kv_head * GROUP + packed % GROUP)[:, None] * HEAD
         pages = page_table + tl.load(tile + 3) * TABLE_WIDTH
-        end_key = tl.load(tile + 5)
-        query = tl.load(queries + row * query_stride + columns, real, 0.0, cache_modifier=".cg")
+        first_key, end_key = tl.load(tile + 4), tl.load(tile + 5)
+        query = tl.load(queries + row * query_stride + (head + dims), real, 0.0, cache_modifier=".cg")
 
         peak = tl.full([ROWS], -float("inf"), tl.float32)
         total = tl.zeros([ROWS], tl.float32)
-        mixed = tl.zeros([ROWS, HEAD], tl.float32)
+        mixed = tl.zeros([ROWS, VALUES], tl.float32)
         if limits is not None:
             limit = tl.load(limits + tl.load(tile) + packed // GROUP, packed < tl.load(tile + 2), end_key)
+            if SLIDING:
+                oldest = limit - tl.load(tile + 7)
+                all_see_from = tl.max(oldest)
             limit = tl.minimum(limit, end_key)
             seen_by_all = tl.min(limit)
             # A row may see none of a part's keys. That part then weighs nothing, and must not give NaN.
             peak = tl.full([ROWS], -1e29, tl.float32)
             total = tl.full([ROWS], 1.0, tl.float32)
-        for first in range(tl.load(tile + 4), end_key, KEYS):
+        for first in range(first_key // KEYS * KEYS if SLIDING else first_key, end_key, KEYS):
             key = _load_keys(
-                pool, key_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
-            )
+                pool, key_rows + kv_head * PAGE, pages, first, first_key, end_key, 0,
+                KV_HEADS, HEAD, PAGE, KEYS, HEAD, TMA,
+            )  # fmt: skip
             scores = tl.dot(query, key.T, input_precision="ieee")
-            if limits is not None:
+            if SLIDING:
+                if (first < all_see_from) | (first + KEYS > seen_by_all):
+                    at = (first + tl.arange(0, KEYS))[None, :]
+                    scores = tl.where((at >= oldest[:, None]) & (at < limit[:, None]), scores, -float("inf"))
+            elif limits is not None:
                 if first + KEYS > seen_by_all:
                     visible = (first + tl.arange(0, KEYS))[None, :] < limit[:, None]
                     scores = tl.where(visible, scores, -float("inf"))
@@ -111,8 +131,9 @@ def attend(
             decay = tl.exp2(peak - new_peak)
             total = total * decay + tl.sum(weights, 1)
             value = _load_keys(
-                pool, value_rows + kv_head * PAGE, pages, first, end_key, KV_HEADS, HEAD, PAGE, KEYS, TMA
-            )
+                value_pool, value_rows + kv_head * PAGE, pages, first, first_key, end_key, column,
+                KV_HEADS, HEAD, PAGE, KEYS, VALUES, TMA,
+            )  # fmt: skip
             mixed = tl.dot(weights.to(query.dtype), value, mixed * decay[:, None], input_precision="ieee")
             peak = new_peak
         mixed = mixed * (1 / total)[:, None]
@@ -120,10 +141,10 @@ def attend(
         part = tl.load(tile + 6)
         if SPLITS and part >= 0:
             part_rows = (part * KV_HEADS + kv_head) * ROWS + tl.arange(0, ROWS)
-            tl.store(part_outputs + part_rows[:, None] * HEAD + dims[None, :], mixed, real)
+            tl.store(part_outputs + part_rows[:, None] * HEAD + value_dims, mixed, real)
             tl.store(part_weights + part_rows, peak + tl.log2(total))
         else:
-            tl.store(out + row * (KV_HEADS * GROUP * HEAD) + columns, mixed, real)
+            tl.store(out + row * (KV_HEADS * GROUP * HEAD) + (head + value_dims), mixed, real)
     if BESIDE:
         end_beside()
 
@@ -138,7 +159,7 @@ def merge(
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     ROWS: tl.constexpr,
-    MAX_PARTS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     SLICE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -157,14 +178,16 @@ def merge(
         peak = tl.full([SLICE, HEAD], -1e30, tl.float32)
         total = tl.zeros([SLICE, HEAD], tl.float32)
         mixed = tl.zeros([SLICE, HEAD], tl.float32)
-        for part in tl.static_range(MAX_PARTS):
-            part_rows = (((first_part + part) * KV_HEADS + kv_head) * ROWS + in_tile)[:, None]
-            wanted = tl.where(part < parts, real, False)
-            log_weight = tl.load(part_weights + part_rows, wanted, -1e30)
-            output = tl.load(part_outputs + part_rows * HEAD + dims[None, :], wanted, 0.0)
-            new_peak = tl.maximum(peak, log_weight)
-            decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_weight - new_peak)
-            total, mixed, peak = total * decay + weight, mixed * decay + output * weight, new_peak
+        for done in range(0, parts, AT_ONCE):
+            for index in tl.static_range(AT_ONCE):
+                part = done + index
+                part_rows = (((first_part + part) * KV_HEADS + kv_head) * ROWS + in_tile)[:, None]
+                wanted = tl.where(part < parts, real, False)
+                log_weight = tl.load(part_weights + part_rows, wanted, -1e30)
+                output = tl.load(part_outputs + part_rows * HEAD + dims[None, :], wanted, 0.0)
+                new_peak = tl.maximum(peak, log_weight)
+                decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_weight - new_peak)
+                total, mixed, peak = total * decay + weight, mixed * decay + output * weight, new_peak
         row = (tl.load(record) + packed // GROUP).to(tl.int64)
         starts = (row * (KV_HEADS * GROUP) + kv_head * GROUP + packed % GROUP) * HEAD
         tl.store(out + starts[:, None] + dims[None, :], mixed / total, real)

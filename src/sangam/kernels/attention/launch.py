@@ -1,8 +1,11 @@
 """Chooses tile shapes for attention, and launches its kernels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import triton
 from torch import Tensor
@@ -10,40 +13,68 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sangam.core.scheduling.capacity import USUAL_BLOCK
 from sangam.kernels.attention import kernel
-from sangam.kernels.attention.tables import AttentionWork, PagedKV
-from sangam.kernels.attention.tiling import MAX_PARTS, TileShape, Tiling
+from sangam.kernels.attention.reference import PlainAttention
+from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV, Span
+from sangam.kernels.attention.tiling import USUAL_PARTS, TileShape, Tiling
 from sangam.kernels.gpu import GPU
 
-_MERGE_SLICE = 4
 _RING_SLOTS = 5
 _TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Gluon is experimental and changes between versions; the kernel is known to compile on these.
 _HAS_GLUON = (3, 6) <= _TRITON_VERSION <= (3, 9)
 
 
-def choose_tiling(heads: int, kv_heads: int, dtype: torch.dtype, gpu: GPU) -> Tiling:
-    group, wave = heads // kv_heads, 0.0
+def choose_tiling(shape: AttentionShape, dtype: torch.dtype, gpu: GPU) -> Tiling:
+    if shape.head_size > 128:
+        return tiling_of_large_heads(shape, *_large_head_tiles(shape.head_size, dtype, gpu), gpu)
+    group, each, wave = shape.heads // shape.kv_heads, gpu.processors / shape.kv_heads, 0.0
     if dtype == torch.float32:
         wide, narrow = TileShape(32, 32, 4, 1), TileShape(16, 32, 4, 1)
     elif gpu.hopper:
-        wide, wave = TileShape(128, 128, 8, 5), gpu.processors / kv_heads
+        wide, wave = TileShape(128, 128, 8, 5), each
         # Without GQA a decode is bound by memory, which suits more and smaller programs.
         narrow = TileShape(64, 32, 4, 7) if group == 1 else TileShape(64, 64, 4, 5)
     else:  # within the 99 KiB of shared memory that consumer cards have
         wide, narrow = TileShape(128, 32, 4, 3), TileShape(32 if group == 1 else 64, 64, 4, 3)
-    return Tiling(group, wide, narrow, parts=max(2 * gpu.processors // kv_heads, 2), wave=wave)
+    parts = max(int(2 * each), 2)
+    return Tiling(group, wide, narrow, parts, wave, shape.window, few=int(each / 2), many_keys=4096)
 
 
-class Attention:
+def _large_head_tiles(head_size: int, dtype: torch.dtype, gpu: GPU) -> tuple[TileShape, TileShape]:
+    """The wide and the narrow tile. A warp's registers hold the sums of 16 rows and at most 256 columns."""
+    if dtype == torch.float32:
+        return (TileShape(16, 16, 8, 1),) * 2
+    if not gpu.hopper:
+        return (TileShape(64, 32, 4, 3) if head_size == 256 else TileShape(32, 16, 4, 3),) * 2
+    if head_size == 256:
+        return TileShape(128, 64, 8, 3), TileShape(64, 64, 4, 3)
+    return TileShape(128, 32, 8, 3, 2), TileShape(64, 32, 4, 5, 2)
+
+
+def tiling_of_large_heads(shape: AttentionShape, wide: TileShape, narrow: TileShape, gpu: GPU) -> Tiling:
+    """One such tile takes a whole multiprocessor's shared memory."""
+    each = gpu.processors // shape.kv_heads
+    parts, few = max(each // narrow.slices, 2), each // wide.slices // 2
+    return Tiling(shape.heads // shape.kv_heads, wide, narrow, parts, window=shape.window, few=few)
+
+
+class TiledAttention(PlainAttention):
     """Launches a layer's wide tiles, narrow tiles and merges, and holds the split tiles' partial results."""
 
-    def __init__(self, tiling: Tiling, kv_heads: int, head_size: int, gpu: GPU, device: torch.device) -> None:
+    def __init__(self, shape: AttentionShape, tiling: Tiling, gpu: GPU, device: torch.device) -> None:
+        super().__init__(shape)
         self.tiling = tiling
         self._gpu = gpu
-        self._scale = math.log2(math.e) / math.sqrt(head_size)
-        part_rows = tiling.parts * kv_heads * tiling.narrow.rows
-        self._part_outputs = torch.empty(part_rows, head_size, dtype=torch.float32, device=device)
+        self._scale = math.log2(math.e) * (shape.head_size**-0.5 if shape.scale is None else shape.scale)
+        part_rows = tiling.parts * shape.kv_heads * tiling.narrow.rows
+        self._part_outputs = torch.empty(part_rows, shape.head_size, dtype=torch.float32, device=device)
         self._part_weights = torch.empty(part_rows, dtype=torch.float32, device=device)
+
+    def table_size(self, rows: int, spans: int) -> int:
+        return self.tiling.table_size(rows, spans)
+
+    def fill_table(self, spans: Sequence[Span], rows: int, table: npt.NDArray[np.int32]) -> None:
+        self.tiling.fill_table(spans, rows, table)
 
     def run(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
         tiling, rows, early = self.tiling, len(queries), self._gpu.native_hopper
@@ -55,16 +86,17 @@ class Attention:
             self._attend_on_hopper(queries, wide, kv, layer, out)
         elif tiling.most_wide(rows):
             programs = rows * tiling.group // tiling.wide.rows + 4
-            self._attend(queries, wide, work.limits, programs, tiling.wide, kv, layer, out)
+            self._attend(queries, wide, work.limits, programs, kv, layer, out, narrow=False)
         # With the usual block length each tile gets a program, so the GPU balances them. Otherwise they loop.
         usual_tiles = rows // USUAL_BLOCK * triton.cdiv(USUAL_BLOCK * tiling.group, tiling.narrow.rows)
-        programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts)
-        self._attend(queries, narrow, work.limits, programs, tiling.narrow, kv, layer, out, beside=gluon)
+        programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts) if head_size <= 128 else tiling.parts
+        self._attend(queries, narrow, work.limits, programs, kv, layer, out, narrow=True, beside=gluon)
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
-        kernel.merge[programs, kv_heads, tiling.narrow.rows // _MERGE_SLICE](
+        merged_rows = 4 if head_size <= 256 else 2
+        kernel.merge[programs, kv_heads, tiling.narrow.rows // merged_rows](
             out, merges, self._part_outputs, self._part_weights,
-            kv_heads, tiling.group, head_size, tiling.narrow.rows, min(MAX_PARTS, tiling.parts), _MERGE_SLICE,
-            early, launch_pdl=early,
+            kv_heads, tiling.group, head_size, tiling.narrow.rows, min(USUAL_PARTS, tiling.parts),
+            merged_rows, early, launch_pdl=early,
         )  # fmt: skip
 
     def _attend(
@@ -73,23 +105,26 @@ class Attention:
         tiles: Tensor,
         limits: Tensor | None,
         programs: int,
-        shape: TileShape,
         kv: PagedKV,
         layer: int,
         out: Tensor,
+        narrow: bool,
         beside: bool = False,
     ) -> None:
         kv_heads, page_size, head_size = kv.pool.shape[3:]
+        shape = self.tiling.narrow if narrow else self.tiling.wide
         tma = self._gpu.hopper and page_size >= shape.keys and queries.itemsize == 2
-        early, splits = self._gpu.native_hopper, shape is self.tiling.narrow
+        early, values = self._gpu.native_hopper, head_size // shape.slices
         pool: Any = kv.pool.view(-1, head_size)
+        sliced = pool if shape.slices > 1 else None
         if tma:
+            sliced = None if sliced is None else TensorDescriptor.from_tensor(pool, [shape.keys, values])
             pool = TensorDescriptor.from_tensor(pool, [shape.keys, head_size])
-        kernel.attend[programs, kv_heads](
-            queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles, limits,
-            self._part_outputs, self._part_weights, self._scale, kv.page_table.shape[1],
+        kernel.attend[programs, kv_heads, shape.slices](
+            queries, queries.stride(0), out, pool, sliced, *_first_rows(kv, layer), kv.page_table, tiles,
+            limits, self._part_outputs, self._part_weights, self._scale, kv.page_table.shape[1],
             kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys,
-            tma, splits, beside, early,
+            values, self.shape.window > 0, tma, narrow, beside, early,
             num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True, launch_pdl=early,
         )  # fmt: skip
 

@@ -1,12 +1,15 @@
 """Cuts a step's attention into tiles of work. Runs on the host, once for all layers.
 
 The query heads that share a KV head (a GQA group) are packed together: packed row p is row p // group of
-head p % group. Long spans, such as prefills, get *wide* tiles. The others get *narrow* ones. When those are
-too few to fill the GPU, their keys are split into *parts*, as in FlashDecoding, which a *merge* then joins.
+head p % group. Long spans, such as prefills, get *wide* tiles if those fill the GPU. The others get *narrow*
+ones. When those are too few as well, their keys are split into *parts*, as in FlashDecoding, which a *merge*
+then joins.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from operator import mul
 
 import numpy as np
 import numpy.typing as npt
@@ -14,11 +17,12 @@ import numpy.typing as npt
 from sangam.kernels.attention.tables import Span
 
 # A list is a header, whose first integer is the count, and then a record for each item:
-#   tile:  first row, first packed row, end of packed rows, slot, first key, end of keys, part or -1, 0
+#   tile:  first row, first packed row, end of packed rows, slot, first key, end of keys, part or -1, reach
 #   merge: first row, first packed row, end of packed rows, 0, 0, 0, first part, parts
 RECORD = 8
 MAX_NARROW_ROWS = 64
-MAX_PARTS = 8
+USUAL_PARTS = 8  # a tile gets more only if each has `_LONG_PART` keys
+_LONG_PART = 1024
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class TileShape:
     keys: int
     warps: int
     stages: int
+    slices: int = 1  # programs that share the columns of the values. Each computes all the scores
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,15 @@ class Tiling:
     narrow: TileShape
     parts: int  # tiles for each KV head that fill the GPU; also the most parts of a step
     wave: float = 0.0  # wide tiles for each KV head that run at once, if that is known
+    window: int = 0
+    few: int = 0  # so few wide tiles for each KV head leave half of the GPU idle
+    many_keys: int = 0  # from which those are worth replacing with narrow tiles
 
     def most_wide(self, rows: int) -> int:
         spans = rows // (MAX_NARROW_ROWS + 1)
-        return rows * self.group // self.wide.rows + spans if spans else 0
+        tiles = rows * self.group // self.wide.rows + spans
+        all_lag = tiles <= self.few and not self.many_keys
+        return tiles if spans and not all_lag else 0
 
     def most_narrow(self, rows: int, spans: int) -> int:
         return rows * self.group // self.narrow.rows + spans + self.parts
@@ -55,12 +65,13 @@ class Tiling:
     def fill_table(self, spans: Sequence[Span], rows: int, table: npt.NDArray[np.int32]) -> None:
         # Longest first, so that the last programs to start are the shortest.
         spans = sorted(spans, key=lambda span: -span.keys)
-        alone = sum(span.rows > MAX_NARROW_ROWS for span in spans) == 1
+        long = [span for span in spans if span.rows > MAX_NARROW_ROWS]
+        alone, laggards = len(long) == 1, self._laggards(long) if long else ()
         wide: list[int] = []
         rests: list[tuple[Span, range]] = []
         for span in spans:
             packed, end = span.rows * self.group, 0
-            if span.rows > MAX_NARROW_ROWS:
+            if span.rows > MAX_NARROW_ROWS and span not in laggards:
                 end = self._end_of_full_waves(packed) if alone and not span.block else packed
                 wide += self._wide_tiles(span, end)
             if end < packed:
@@ -69,6 +80,26 @@ class Tiling:
         for offset, records in zip(self.offsets(rows), (merges, wide, narrow), strict=True):
             table[offset] = len(records) // RECORD
             table[offset + RECORD : offset + RECORD + len(records)] = records
+
+    def _first_key(self, span: Span, row: int = 0) -> int:
+        """The first key that this row of the span sees."""
+        if not self.window:
+            return 0
+        start = span.keys - span.rows
+        if span.block:
+            start = (start + row) // span.block * span.block
+        return max(start - self.window + 1, 0)
+
+    def _laggards(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """The first spans, whose wide tiles would run on long after the GPU had done all the others."""
+        lengths = [span.keys - self._first_key(span) for span in spans]
+        tiles = [-(-span.rows * self.group // self.wide.rows) for span in spans]
+        work = sum(map(mul, lengths, tiles))
+        for index, length in enumerate(lengths):
+            if length < self.many_keys or length * self.few < work:
+                return spans[:index]
+            work -= length * tiles[index]
+        return spans
 
     def _end_of_full_waves(self, packed: int) -> int:
         """How many packed rows get wide tiles.
@@ -81,33 +112,42 @@ class Tiling:
 
     def _wide_tiles(self, span: Span, end: int) -> list[int]:
         first_row, count, slot, keys, block = span
-        begins = range(0, end, self.wide.rows)
+        begins, reach = range(0, end, self.wide.rows), span.reach(self.window)
         records: list[int] = []
         for begin in reversed(begins) if block else begins:
             # A block-causal tile needs no keys beyond the block of its last row.
             last = keys - count + (begin + self.wide.rows - 1) // self.group
             end_key = min((last // block + 1) * block, keys) if block else keys
-            records += (first_row, begin, end, slot, 0, end_key, -1, 0)
+            first_key = self._first_key(span, begin // self.group) if self.window else 0
+            records += (first_row, begin, end, slot, first_key, end_key, -1, reach)
         return records
 
     def _narrow_tiles(self, rests: Sequence[tuple[Span, range]]) -> tuple[list[int], list[int]]:
         """The merge records and the tile records. Each span comes with its tiles' first packed rows."""
         merges: list[int] = []
         records: list[int] = []
-        all_keys = sum(span.keys * len(begins) for span, begins in rests)
-        keys_per_part = max(-(-all_keys // self.parts), 2 * self.narrow.keys)
+        window, step = self.window, self.narrow.keys
+        firsts = [self._first_key(span) for span, _ in rests] if window else [0] * len(rests)
+        all_keys = sum(
+            (span.keys - first) * len(begins) for (span, begins), first in zip(rests, firsts, strict=True)
+        )
         next_part = 0
-        for (first_row, _, slot, keys, _), begins in rests:
-            blocks = -(-keys // self.narrow.keys)
-            parts = min(keys // keys_per_part, MAX_PARTS)
+        for (span, begins), first in zip(rests, firsts, strict=True):
+            first_row, _, slot, keys, _ = span
+            length, reach = keys - first, span.reach(window)
+            parts = length * self.parts // all_keys
+            if parts > 1:
+                parts = min(parts, length // (2 * step), max(USUAL_PARTS, length // _LONG_PART))
+            if parts < 2:
+                for begin in begins:
+                    records += (first_row, begin, begins.stop, slot, first, keys, -1, reach)
+                continue
+            skipped = first // step
+            blocks = -(-keys // step) - skipped
+            edges = [first, *((skipped + part * blocks // parts) * step for part in range(1, parts)), keys]
             for begin in begins:
-                if parts < 2:
-                    records += (first_row, begin, begins.stop, slot, 0, keys, -1, 0)
-                    continue
                 merges += (first_row, begin, begins.stop, 0, 0, 0, next_part, parts)
-                for part in range(parts):
-                    first_key = part * blocks // parts * self.narrow.keys
-                    end_key = min((part + 1) * blocks // parts * self.narrow.keys, keys)
-                    records += (first_row, begin, begins.stop, slot, first_key, end_key, next_part + part, 0)
-                next_part += parts
+                for first_key, end_key in pairwise(edges):
+                    records += (first_row, begin, begins.stop, slot, first_key, end_key, next_part, reach)
+                    next_part += 1
         return merges, records
