@@ -35,7 +35,8 @@ def backbone_logits(name, ids, more_tensors=(), **changes):
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    assert {FAMILIES[tiny.architecture].name for tiny in TINY.values()} == {f.name for f in FAMILIES.values()}
+    tested = {FAMILIES[tiny.architecture].name for tiny in TINY.values()}
+    assert {f.name for f in FAMILIES.values()} - tested == {"DiffusionGemma"}  # which has test_gemma.py
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -79,12 +79,15 @@ def test_the_published_configs_are_known():
 
 @pytest.mark.parametrize("architecture", BY_ARCHITECTURE)
 def test_a_key_that_changes_any_family_is_refused_in_all_unless_it_is_off(architecture):
-    config = BY_ARCHITECTURE[architecture]
-    for key, value in CHANGES.items():
+    config, changes = BY_ARCHITECTURE[architecture], CHANGES.copy()
+    if "text_config" in config:  # DiffusionGemma has these two
+        del changes["final_logit_softcapping"], changes["layer_types"]
+    for key, value in changes.items():
         with pytest.raises(ConfigError, match=f"not supported: {key} to"):
             spec_from_config(config | {key: value})
     spec = assert_known(config)
-    off = dict.fromkeys(CHANGES) | {"logit_scale": 1.0, "attention_multiplier": spec.head_size**-0.5}
+    scale = 1.0 if spec.gemma else spec.head_size**-0.5
+    off = dict.fromkeys(CHANGES) | {"logit_scale": 1.0, "attention_multiplier": scale}
     assert assert_known(config | off) == spec
 
 

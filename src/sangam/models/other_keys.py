@@ -91,13 +91,14 @@ def _assumed(config: Mapping[str, Any], spec: ModelSpec) -> dict[str, object]:
     """For each key that is known to change the function, the value that describes this model as we run it."""
     gating = spec.gating or Gating(experts=0, chosen=0)
     rotated = spec.head_size - spec.unrotated_size
+    score_divisor = 1 if spec.gemma else spec.head_size
     described: Mapping[str, object] = {
         "is_causal": spec.causal_block == 1,
         "use_bidirectional_attention": spec.causal_block != 1,
         "attention_bias qkv_bias use_qkv_bias include_qkv_bias": spec.qkv_bias,
         "qk_norm use_qk_norm qk_layernorm attention_layer_norm": spec.qk_norm,
-        "query_pre_attn_scalar": spec.head_size,
-        "attention_multiplier attention_scale softmax_scale": spec.head_size**-0.5,
+        "query_pre_attn_scalar": score_divisor,
+        "attention_multiplier attention_scale softmax_scale": score_divisor**-0.5,
         "rotary_dim": rotated,
         "rotary_pct": rotated / spec.head_size,
         "mlp_only_layers": list(range(spec.layers - spec.expert_layers)) if spec.gating else [],

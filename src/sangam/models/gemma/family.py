@@ -41,7 +41,6 @@ DIFFUSION_GEMMA = Family(
         "hidden_activation": "gelu_pytorch_tanh",
         "hidden_act": "gelu_pytorch_tanh",
         "use_bidirectional_attention": "vision",
-        "query_pre_attn_scalar": 1,
         # Gemma 4's options.
         "enable_moe_block": True,
         "attention_k_eq_v": True,
