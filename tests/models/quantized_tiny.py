@@ -56,6 +56,12 @@ def _fp8_blocks(outputs, inputs):
     return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
 
 
+def _fp8_channels(outputs, inputs):
+    codes = torch.randn(outputs, inputs).to(torch.float8_e4m3fn)
+    scales = ((torch.rand(outputs, 1) + 0.5) * inputs**-0.5).bfloat16()
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales
+
+
 def _modelopt_nvfp4(outputs, inputs):
     parts, weight = _nvfp4(outputs, inputs)
     scales = {"weight_scale": parts["weight_scale"], "weight_scale_2": 1 / parts["weight_global_scale"][0]}
@@ -78,12 +84,16 @@ FORMATS = {
     "int4": (_int4, _compressed("pack-quantized", type="int", strategy="group", symmetric=False)),
     "nvfp4": (_nvfp4, _compressed("nvfp4-pack-quantized", type="float", strategy="tensor_group")),
     "fp8": (_fp8_blocks, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}),
+    "fp8-channels": (
+        _fp8_channels,
+        _compressed("float-quantized", type="float", num_bits=8, strategy="channel", group_size=None),
+    ),
     "modelopt-nvfp4": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "modelopt-fp8": (_modelopt_fp8, {"quant_method": "modelopt", "quant_algo": "FP8"}),
 }
 
 
-def write_quantized(plain, folder, format, also=(), prefix=""):
+def write_quantized(plain, folder, format, also=(), prefix="", skip=_NOT_A_PROJECTION):
     """The projections and the matrices in `also` are quantized. `plain` gets the weights that they stand for.
 
     Tensors are dealt out to three shards, so that a matrix's parts lie in several.
@@ -93,7 +103,7 @@ def write_quantized(plain, folder, format, also=(), prefix=""):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         for name, tensor in tensors.items():
-            if name in also or (tensor.ndim == 2 and not _NOT_A_PROJECTION.search(name)):
+            if name in also or (tensor.ndim == 2 and not re.search(skip, name)):
                 parts, tensors[name] = write(*tensor.shape)
                 stored |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
             else:
