@@ -102,12 +102,15 @@ class AsyncLLM:
         """Fetch the model and read its tokenizer. This blocks; `start` does it in a thread if need be."""
         if self._loaded is None:
             checkpoint = open_checkpoint(self.settings)
-            vocabulary = load_vocabulary(checkpoint, tokenizer_required=self.settings.load_format != "dummy")
+            vocabulary = load_vocabulary(
+                checkpoint, self.settings.load_format != "dummy", self.settings.reasoning_parser
+            )
             warn_of_adapter_templates(checkpoint)
             cluster = Cluster(self.settings, checkpoint, vocabulary, self.activity)
             grammars = Grammars(lambda: vocabulary)
             grammars.prepare()
-            encoder, method = PromptEncoder(vocabulary), ModelMethod.of(checkpoint)
+            encoder = PromptEncoder(vocabulary, self.defaults.reasoning_effort)
+            method = ModelMethod.of(checkpoint)
             self._loaded = _Loaded(vocabulary, encoder, grammars, cluster, checkpoint.spec, method)
 
     async def start(self) -> None:
@@ -204,7 +207,7 @@ class AsyncLLM:
         """Answer one conversation or a list of them.
 
         `options` are as over HTTP: `tools`, `tool_choice`, `parallel_tool_calls`, `add_generation_prompt`,
-        `continue_final_message`, `chat_template_kwargs` and `add_special_tokens`.
+        `continue_final_message`, `chat_template_kwargs`, `reasoning_effort` and `add_special_tokens`.
         """
         several = isinstance(conversations, list | tuple) and not any(
             isinstance(item, Mapping) for item in conversations[:1]

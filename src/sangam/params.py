@@ -11,7 +11,7 @@ from sangam.core.request.decoding import Cache, Confidence, Schedule
 from sangam.core.settings import flag_of
 from sangam.validation import compound
 from sangam.validation.checked import Float, Int, checked, optional
-from sangam.validation.prompts import ADD_SPECIAL_TOKENS
+from sangam.validation.prompts import ADD_SPECIAL_TOKENS, REASONING_EFFORT, ReasoningEffort
 
 _RULES = ("threshold", "steps", "factor")
 _GREEDY_BELOW = 1e-5  # dividing logits by less can overflow, and changes no choice
@@ -119,6 +119,7 @@ class SamplingParams:
     )
     truncate_prompt_tokens: Int | None = optional("Keep only this many tokens, at the prompt's end.", ge=1)
     add_special_tokens: StrictBool | None = optional(ADD_SPECIAL_TOKENS)
+    reasoning_effort: ReasoningEffort | None = _flag(REASONING_EFFORT)
 
     # vLLM's fields for structured output, which `prepare/constraints.py` turns into a grammar.
     guided_json: compound.GuidedJson | None = optional("A JSON schema that the reply must fit.")

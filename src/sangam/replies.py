@@ -11,9 +11,12 @@ from sangam.core.request.state import MASKED
 from sangam.core.timing import Timings
 from sangam.prepare.request import PreparedChoice
 from sangam.text.calls import ToolCall
-from sangam.text.detokenizer import Detokenizer
+from sangam.text.detokenizer import Detokenizer, Preview
 from sangam.text.infill import Gaps
+from sangam.text.thoughts import Split
 from sangam.text.vocabulary import Vocabulary
+
+_NO_ECHO = Split("", "")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -21,7 +24,7 @@ class Reply:
     """A whole reply or, in a stream, what has become final since the last piece."""
 
     index: int  # prompt by prompt, then choice by choice
-    text: str  # without special tokens or the stop string
+    text: str  # without special tokens, the stop string or the reasoning
     token_ids: list[int]  # with the stop token, if one ended the reply
     commit_passes: list[int]  # the pass, from 0, that fixed each token; -1 for an infill's given text
     prompt_token_ids: list[int]
@@ -36,6 +39,14 @@ class Reply:
     draft_text: str = ""
     timings: Timings | None = field(default=None, compare=False)  # None until a stream's last piece
     tool_calls: list[ToolCall] | None = None  # those that are whole; None until the model begins one
+    reasoning: str | None = None  # None unless a reasoning parser splits the reply
+    reasoning_tokens: int = 0  # of the tokens so far, with the thought's markers
+    draft_reasoning: str = ""
+    draft_reasoning_tokens: int = 0  # of those in `draft`
+
+    @property
+    def reasoning_content(self) -> str | None:
+        return self.reasoning
 
     @property
     def completion_tokens(self) -> int:
@@ -56,10 +67,13 @@ class Choice:
         self._updates = aiter(generation)
         tokenizer, template = vocabulary.tokenizer, prepared.decoding.template
         stop, min_tokens = prepared.params.stop or (), prepared.decoding.min_tokens
-        self._detokenizer = Detokenizer(tokenizer, stop, min_tokens) if tokenizer else None
+        thought = prepared.reasoning.start if prepared.reasoning else None
+        self._detokenizer = Detokenizer(tokenizer, stop, min_tokens, thought) if tokenizer else None
         self.prompt_tokens = len(prepared.prompt_ids) + len(template) - template.count(MASKED)
         self._gaps = self.new_gaps()
-        self._echo = prepared.echo
+        self._echo = Split("", prepared.echo)
+        if prepared.echo and prepared.reasoning and any(prepared.reasoning.given):
+            self._echo = prepared.reasoning.given
         self._calls = prepared.tool_use.reader() if prepared.tool_use else None
 
     def new_gaps(self) -> Gaps | None:
@@ -86,6 +100,7 @@ class Choice:
             last,
             tool_calls=None if last.tool_calls is None else calls,
             text="".join(piece.text for piece in pieces),
+            reasoning=None if last.reasoning is None else "".join(piece.reasoning or "" for piece in pieces),
             token_ids=[token for piece in pieces for token in piece.token_ids],
             commit_passes=[number for piece in pieces for number in piece.commit_passes],
             logprobs=None if last.logprobs is None else scores,
@@ -93,16 +108,20 @@ class Choice:
 
     def _piece(self, update: Update) -> Reply:
         text, kept, finish_reason = "", len(update.token_ids), update.finish_reason
-        draft, draft_text, gaps = update.draft, "", None
+        draft, preview, gaps = update.draft, Preview(""), None
+        reasoning, reasoning_tokens = None, 0
         if self._detokenizer and (tokenizer := self._vocabulary.tokenizer):
             text, used = self._detokenizer.feed(self._spoken(update), last=finish_reason is not None)
             if self._detokenizer.stopped:
                 kept, finish_reason, draft = used, "stop", draft and []
                 self.cancel()
             if draft is not None and finish_reason is None:
-                draft_text = self._detokenizer.preview(
+                preview = self._detokenizer.preview(
                     [score.token_id if score else None for score in draft], self._vocabulary.mask_text
                 )
+            if thought := self._detokenizer.thought:
+                reasoning = self._echo.reasoning + self._detokenizer.take_reasoning()
+                reasoning_tokens = thought.tokens
             if self._gaps and finish_reason is not None:
                 gaps = [tokenizer.spell(filling, skip_special=True) for filling in self._gaps.fillings()]
                 whole = self.prepared.decoding.max_tokens == self.prepared.decoding.gen_length
@@ -111,7 +130,7 @@ class Choice:
         if self._calls:
             text, calls = self._calls.feed(text, last=finish_reason is not None)
             called = self._calls.count > 0 and finish_reason == "stop"
-        text, self._echo = self._echo + text, ""
+        text, self._echo = self._echo.answer + text, _NO_ECHO
         return Reply(
             index=self._index,
             text=text,
@@ -126,7 +145,11 @@ class Choice:
             logprobs=update.scores and update.scores[:kept],
             gaps=gaps,
             draft=draft,
-            draft_text=draft_text,
+            draft_text=preview.text,
+            reasoning=reasoning,
+            reasoning_tokens=reasoning_tokens,
+            draft_reasoning=preview.reasoning,
+            draft_reasoning_tokens=preview.reasoning_tokens,
             timings=self.generation.timings if finish_reason else None,
         )
 

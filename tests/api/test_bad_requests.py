@@ -27,7 +27,7 @@ MULTIPLYING = {
 }
 BAD_CHAT_FIELDS = [
     ({"audio": {"voice": "alloy"}}, "audio"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"reasoning_effort": "some"}, "reasoning_effort"),
     ({"functions": [{"name": "rest"}]}, "functions"),
     ({"prompt": "Hi"}, "prompt"),
     ({"cfg_scale": 1.5}, "cfg_scale"),

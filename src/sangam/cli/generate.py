@@ -21,4 +21,6 @@ def generate(prompt: str, raw: bool, **options: Any) -> None:
     check_unicode(prompt, "PROMPT")
     with LLM(**given(options)) as llm:
         [reply] = llm.generate(prompt) if raw else llm.chat([{"role": "user", "content": prompt}])
+        if reply.reasoning:  # so that a pipe gets the answer alone
+            print(for_terminal(reply.reasoning), end="\n\n", file=sys.stderr, flush=True)
         print(for_terminal(reply.text) if sys.stdout.isatty() else reply.text, flush=True)

@@ -15,6 +15,9 @@ from sangam.core.layout import MAX_WORKERS, Role, first_roles, is_auto
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Transport = Literal["ipc", "nccl", "gloo"]  # for KV between workers, best first
 TransportChoice = Literal["auto", Transport]
+ReasoningParser = Literal[
+    "auto", "off", "gemma4", "think", "deepseek_r1", "qwen3", "nemotron_v3", "nemotron_3"
+]
 TokenBudget = int | Literal["auto"] | None
 LARGEST_AUTO_BUDGET = 8192
 TOKEN_VARIABLE = "SANGAM_CLUSTER_TOKEN"
@@ -35,6 +38,11 @@ class Settings:
     tokenizer: str | None = _setting(None, "A folder or hub id with the tokenizer. By default, the model's.")
     chat_template: str | None = _setting(
         None, "A file with a Jinja chat template. By default, the tokenizer's."
+    )
+    reasoning_parser: ReasoningParser = _setting(
+        "auto",
+        "How a chat's reasoning is split from its answer. auto does so for DiffusionGemma, Nemotron, iLLaDA "
+        "and LLaDA2.2. All names but gemma4 mean <think> tags.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = _setting(
         "auto", "dummy gives random weights from config.json alone."

@@ -91,6 +91,8 @@ ILLADA = Family(
     harmless=(),
     mask_id=5,
     mask_token="<[MASK]>",
+    reasoning_parser="think",
+    thinks_unasked=True,
 )
 
 DLLM_QWEN3 = Family(
@@ -231,6 +233,7 @@ NEMOTRON = Family(
     scales_queries=True,
     mask_id=100,
     mask_token="<SPECIAL_100>",
+    reasoning_parser="think",
     end_of_turn_tokens=("<|im_end|>",),
 )
 

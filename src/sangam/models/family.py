@@ -76,6 +76,8 @@ class Family:
     mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask
     end_of_turn_tokens: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>")  # no config need name them
     template_variables: Mapping[str, object] = field(default_factory=dict)
+    reasoning_parser: str | None = None  # what --reasoning-parser auto stands for
+    thinks_unasked: bool = False  # it writes a thought although its template has no switch for that
     trained_length: int | None = None  # where config.json claims more than the authors support
 
     @property

@@ -39,6 +39,8 @@ def download_description(name: str, revision: str | None, with_tokenizer: bool) 
         folder = download(name, revision, needed)
         absent = ", ".join(file for file in _SUPPLEMENTS if not (folder / file).exists())
         logger.warning("Going on without %s, which may name stop tokens: the hub is out of reach.", absent)
+    if with_tokenizer:
+        download_if_reachable(name, folder.name, ["additional_chat_templates/tool_use.jinja"])
     # These are read only where newer files do not take their place.
     older = [] if read_optional_json(folder / "config.json").get("quantization_config") else [*LEGACY_FILES]
     if with_tokenizer and not (folder / "tokenizer.json").exists():

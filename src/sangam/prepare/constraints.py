@@ -11,7 +11,9 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from sangam.core.errors import RequestError
 from sangam.prepare.schemas import json_rule
 from sangam.prepare.tools import ToolUse, tool_use_of
+from sangam.text.call_forms import JSON_CALLS, CallForm
 from sangam.text.checks import quote
+from sangam.text.thoughts import ThoughtForm
 from sangam.validation.compound import MAX_SCHEMA_CHARS
 from sangam.validation.prompts import Chat
 
@@ -70,12 +72,17 @@ def take_constraint(fields: dict[str, Any], names: Mapping[str, str]) -> Constra
     return asked[0] if asked else None
 
 
-def build_grammar(constraint: Constraint | None, chat: Chat | None = None) -> ReplyGrammar | None:
+def build_grammar(
+    constraint: Constraint | None,
+    chat: Chat | None = None,
+    form: CallForm = JSON_CALLS,
+    thought: ThoughtForm | None = None,
+) -> ReplyGrammar | None:
     """None if any reply will do. A large schema takes a while."""
     param, kind, value = constraint or Constraint("", "", None)
     rule = _RULES[kind](value, param) if kind in _RULES else None
     is_json = kind in ("format", "json")
-    if tool_use := chat and tool_use_of(chat, rule):
+    if tool_use := chat and tool_use_of(chat, rule, form, thought):
         if kind == "grammar":
             raise RequestError(f"`{param}` cannot be combined with `tools`", param)
         return ReplyGrammar(tool_use.grammar, "tools", is_json or not tool_use.after_text, tool_use)

@@ -2,18 +2,21 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 from sangam.core.errors import RequestError
 from sangam.core.request.state import MASKED
 from sangam.params import SamplingParams
 from sangam.prepare.aliases import expand_aliases
-from sangam.prepare.chats import turns_of
+from sangam.prepare.chats import turns_of, with_effort
 from sangam.prepare.constraints import ReplyGrammar, build_grammar, take_constraint
 from sangam.prepare.decoding import Limits, resolve
 from sangam.prepare.defaults import Defaults
 from sangam.prepare.prompts import PromptEncoder
+from sangam.prepare.reasoning import reasoning_of
 from sangam.prepare.request import GenerationRequest, PreparedChoice
+from sangam.text.call_forms import JSON_CALLS
 from sangam.text.grammar import Grammars
 from sangam.text.trial import fault_of
 from sangam.text.vocabulary import Vocabulary
@@ -80,6 +83,14 @@ class Preparer:
         encoded = await self._encode(request, params, grammar)
         echoes = await self._echoes(request, encoded, params)
         prompts = [prompt.start + prompt.own + prompt.end for prompt in encoded]
+        reasoning = None
+        if isinstance(request.prompt, Chat):
+            reasoning = reasoning_of(request.prompt, prompts[0], grammar, self._vocabulary)
+        if grammar and reasoning and reasoning.grammar:
+            grammar, params = (
+                grammar._replace(lark=reasoning.grammar),
+                replace(params, grammar=reasoning.grammar),
+            )
         if grammar:
             await asyncio.get_running_loop().run_in_executor(self._compiler, self._compile, grammar)
         suffix: list[int] = []
@@ -93,7 +104,13 @@ class Preparer:
             prompt, infill = token_ids[:start], token_ids[start:]
             choices += [
                 PreparedChoice(
-                    prompt, decoding, params, bool(infill), echo, grammar.tool_use if grammar else None
+                    prompt,
+                    decoding,
+                    params,
+                    bool(infill),
+                    echo,
+                    grammar.tool_use if grammar else None,
+                    reasoning,
                 )
                 for decoding in resolve(
                     params, start, self._limits, request.form, suffix=suffix, infill=infill
@@ -108,10 +125,15 @@ class Preparer:
         constraint = take_constraint(fields, request.names) or inherited
         chat, grammar = request.prompt if isinstance(request.prompt, Chat) else None, None
         if constraint or (chat and (chat.tools or chat.tool_choice)):
-            grammar = await asyncio.to_thread(build_grammar, constraint, chat)
+            form = self._encoder.call_form() if chat else JSON_CALLS
+            grammar = await asyncio.to_thread(
+                build_grammar, constraint, chat, form, self._vocabulary.thought_form
+            )
         if grammar:
             request.names["grammar"] = grammar.param
         params = self._defaults.apply(fields, grammar, infill, request.stream)
+        if chat:
+            request.prompt = with_effort(chat, params.reasoning_effort)
         for name in ("stop", "suffix", "grammar", "echo"):
             if getattr(params, name) and self._vocabulary.tokenizer is None:
                 raise RequestError(f"`{name}` needs a tokenizer, and this model has none", name)

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from sangam.core.errors import RequestError
 from sangam.core.request.state import MASKED
-from sangam.prepare.chats import chat_options, turns_of
-from sangam.prepare.tools import ToolUse
+from sangam.prepare.chats import chat_options, turns_of, with_effort
+from sangam.prepare.tools import ToolUse, tool_use_of
+from sangam.text.call_forms import JSON_CALLS, CallForm
 from sangam.text.chat import Message
 from sangam.text.checks import check_unicode, quote
 from sangam.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 from sangam.text.vocabulary import Vocabulary
-from sangam.validation.prompts import Chat, Infill
+from sangam.validation.prompts import Chat, Infill, ReasoningEffort
 
 T = TypeVar("T")
 
@@ -41,14 +42,15 @@ def _count_parts(chat: Chat) -> int:
 
 
 def _characters_of(turn: Message) -> int:
-    return len(turn.content) + sum(map(len, turn.details.values()))
+    return len(turn.content) + sum(len(str(detail)) for detail in turn.details.values())
 
 
 class PromptEncoder:
     """`max_tokens`, where a method takes it, refuses by its length alone what cannot possibly fit."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, reasoning_effort: ReasoningEffort | None = None) -> None:
+        """`reasoning_effort` is for chats that give none."""
+        self._vocabulary, self._reasoning_effort = vocabulary, reasoning_effort
         # Few threads, because encoding takes a hundred times the memory of its text.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="sangam-tokenizer")
 
@@ -80,15 +82,23 @@ class PromptEncoder:
         start, end = self.missing_special_tokens(token_ids)
         return start + token_ids + end
 
+    def call_form(self, tools: bool = True) -> CallForm:
+        return self._tokenizer_for("messages").template_for(tools).call_form
+
+    def tool_use_of(self, chat: Chat) -> ToolUse | None:
+        """How a chat's prompt offers its tools, if nothing else constrains the reply."""
+        return tool_use_of(chat, None, self.call_form(), self._vocabulary.thought_form)
+
     async def encode_chat(
         self, messages: Any, max_tokens: int | None = None, tool_use: ToolUse | None = None
     ) -> list[int]:
         """`messages` is a `Chat`, or a list of messages."""
         chat = messages if isinstance(messages, Chat) else Chat(messages=messages)
-        options = chat_options(chat, tool_use)
+        options = chat_options(with_effort(chat, self._reasoning_effort), tool_use)
+        spell_calls = self.call_form(tools=bool(tool_use)) is JSON_CALLS
 
         def join() -> tuple[list[Message], int]:
-            turns = turns_of(chat.messages)
+            turns = turns_of(chat.messages, spell_calls)
             return turns, sum(map(_characters_of, turns)) + options.user_characters()
 
         turns, characters = await self._run(_CHARS_PER_PART * _count_parts(chat), join)

@@ -5,6 +5,7 @@ from typing import Any
 
 from sangam.core.request.decoding import Decoding
 from sangam.params import SamplingParams
+from sangam.prepare.reasoning import Reasoning
 from sangam.prepare.tools import ToolUse
 
 
@@ -30,3 +31,4 @@ class PreparedChoice:
     infill: bool
     echo: str  # the text with which the reply begins
     tool_use: ToolUse | None
+    reasoning: Reasoning | None = None  # None if the reply is not split

@@ -41,11 +41,32 @@ _WITHOUT_LOOKAHEAD = {
 
 def json_rule(schema: object, param: str) -> str:
     """The body of a Lark rule for the values that `schema` allows. Errors name `param`."""
+    return "%json " + to_json(rewritten(schema, param) | {"x-guidance": _STYLE}, param)
+
+
+def rewritten(schema: object, param: str) -> dict[str, Any]:
+    """The schema as llguidance can take it, made of JSON's own types."""
     if not isinstance(schema, Mapping):
         raise RequestError(f"`{param}` must be a JSON schema, as an object, not {quote(schema)}", param)
     if (size := len(to_json(schema, param))) > MAX_SCHEMA_CHARS:
         raise RequestError(f"`{param}` has {size} characters; the limit is {MAX_SCHEMA_CHARS}", param)
-    return "%json " + to_json(_Rewriter(schema, param).rewrite() | {"x-guidance": _STYLE}, param)
+    return dict(json.loads(to_json(_Rewriter(schema, param).rewrite(), param)))
+
+
+def part_rule(part: Mapping[str, Any] | bool, root: Mapping[str, Any], param: str) -> str:
+    """Like `json_rule`, for a part of the `rewritten` schema `root`, to which its references point."""
+
+    def moved(schema: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(schema.get("$id"), str):  # which would change what # stands for
+            del schema["$id"]
+        if isinstance(schema.get("$ref"), str):
+            schema["$ref"] = f"#/$defs/root{schema['$ref'][1:]}"
+        return schema
+
+    schema = part if isinstance(part, Mapping) else {}
+    if '"$ref"' in to_json(schema, param):
+        schema = json.loads(to_json({**schema, "$defs": {"root": root}}, param), object_hook=moved)
+    return "%json " + to_json({**schema, "x-guidance": _STYLE}, param)
 
 
 class _Rewriter:

@@ -1,15 +1,18 @@
 """Makes the grammar that keeps every tool call valid, from OpenAI's `tools` and `tool_choice`."""
 
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sangam.core.errors import RequestError
+from sangam.prepare.arguments import GemmaArguments, XmlArguments
+from sangam.prepare.lark import ANY_TEXT, Rules, literal, text_without
 from sangam.prepare.schemas import json_rule
-from sangam.text.calls import BEFORE_NAME, CALL_END, CALL_TAG, CallReader, spell_name
+from sangam.text.call_forms import GEMMA_CALLS, GEMMA_QUOTE, JSON_CALLS, XML_CALLS, CallForm, JsonPatterns
+from sangam.text.calls import CallReader, spell_name
 from sangam.text.checks import quote, to_json
+from sangam.text.thoughts import ThoughtForm
 from sangam.validation.prompts import Chat, Tool
 
 MAX_TOOLS_CHARS = 2**16
@@ -26,43 +29,77 @@ class ToolUse:
     grammar: str
     reply_start: str  # of a call that must come: it goes in the prompt, and costs no pass
     after_text: bool  # a call may follow plain text
+    forced: bool = True  # the reply must be a call
+    form: CallForm = JSON_CALLS
+    json_patterns: JsonPatterns = field(default_factory=dict)
 
     def reader(self) -> CallReader:
-        return CallReader(self.reply_start, self.after_text)
+        return CallReader(self.reply_start, self.after_text, self.form, self.json_patterns)
 
 
-def tool_use_of(chat: Chat, answer_rule: str | None) -> ToolUse | None:
-    """None if nothing may be called. `answer_rule` is the Lark rule for a reply that is not a call."""
+def tool_use_of(
+    chat: Chat, answer_rule: str | None, form: CallForm = JSON_CALLS, thought: ThoughtForm | None = None
+) -> ToolUse | None:
+    """None if nothing may be called. `answer_rule` is the Lark rule for a reply that is not a call.
+
+    `thought` is given if the reply is split, and so may begin with a thought.
+    """
     functions, parallel = _functions_by_name(chat.tools or []), chat.parallel_tool_calls is not False
     mode, names = _callable(chat.tool_choice or "auto", set(functions))
     if mode == "none" or not names:
         return None
-    rules = {
-        name: _arguments_rule(function.get("parameters"), f"tools[{index}].function.parameters")
-        for index, (name, function) in enumerate(functions.items())
-        if name in names
-    }
+    rules, calls, patterns = Rules(), {}, {}
+    for index, (name, function) in enumerate(functions.items()):
+        if name not in names:
+            continue
+        param = f"tools[{index}].function.parameters"
+        schema = _object_schema(function.get("parameters"), param)
+        if form is GEMMA_CALLS:
+            calls[name] = f"{literal(name)} {GemmaArguments(schema, param, rules).rule}"
+        elif form is XML_CALLS:
+            arguments = XmlArguments(schema, param, rules)
+            calls[name], patterns[name] = f"{literal(name + '>')} {arguments.rule}", arguments.json_patterns
+        else:
+            calls[name] = f"{literal(spell_name(name) + ' ')} {json_rule(schema, param)}"
     described = [{"type": "function", "function": function} for function in functions.values()]
-    opening = CALL_TAG + BEFORE_NAME
-    if mode == "named" or (mode == "required" and len(rules) == 1 and not parallel):
-        [(name, rule)] = rules.items()
-        return ToolUse(described, f'start: " " {rule}', opening + spell_name(name), after_text=False)
+    tag, before_name = literal(form.tag), literal(form.before_name)
+    prefills = form is JSON_CALLS and thought is None
+    if prefills and (mode == "named" or (mode == "required" and len(calls) == 1 and not parallel)):
+        [(name, call)] = calls.items()
+        grammar = 'start: " "' + call.removeprefix(literal(spell_name(name) + " "))
+        return ToolUse(described, grammar, form.tag + form.before_name + spell_name(name), after_text=False)
 
-    calls = " | ".join(f"{_literal(spell_name(name) + ' ')} {rule}" for name, rule in rules.items())
-    more = f'("\\n" {_literal(CALL_TAG)} {_literal(BEFORE_NAME)} call)*' if parallel else ""
-    lines = [f"calls: call {more}", f"call: ({calls}) {_literal(CALL_END)}"]
-    if mode == "required":
-        return ToolUse(described, "\n".join(["start: calls", *lines]), opening, after_text=False)
-    if answer_rule is None:
-        lines += ["answer: TEXT", f"opening[lazy]: TEXT {_literal(CALL_TAG)}", "TEXT: /(?s:.*)/"]
+    more = f"({literal(form.separator)} {tag} {before_name} call)*" if parallel and mode != "named" else ""
+    lines = [f"calls: call {more}", f"call: ({' | '.join(calls.values())}) {literal(form.end)}", *rules.lines]
+    reply_start, after_text = "", mode == "auto" and answer_rule is None
+    if mode != "auto" and prefills:
+        start, reply_start = "calls", form.tag + form.before_name
+    elif mode != "auto":
+        start = f"{tag} {before_name} calls"
     else:
-        lines += [f"answer: {answer_rule}", f"opening: {_literal(CALL_TAG)}"]
-    grammar = "\n".join([f"start: answer | opening {_literal(BEFORE_NAME)} calls", *lines])
-    return ToolUse(described, grammar, "", after_text=answer_rule is None)
+        start = f"answer | opening {before_name} calls"
+        if after_text:
+            lines += ["answer: TEXT", f"opening[lazy]: TEXT {tag}", f"TEXT: {_free_text(thought)}"]
+        else:
+            lines += [f"answer: {answer_rule}", f"opening: {tag}"]
+    return ToolUse(
+        described,
+        "\n".join([f"start: {start}", *lines]),
+        reply_start,
+        after_text,
+        mode != "auto",
+        form,
+        patterns,
+    )
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text)
+def _free_text(thought: ThoughtForm | None) -> str:
+    """The text before a call must not pass for a thought, or a call that is only mused on would be made."""
+    if thought is None:
+        return ANY_TEXT
+    if thought.reserved:
+        return text_without(thought.opening, thought.closing, GEMMA_QUOTE, GEMMA_CALLS.end)
+    return f"{ANY_TEXT} & ~(/[ \\n]*/ {literal(thought.opening)} {ANY_TEXT})"
 
 
 def _functions_by_name(tools: list[Tool]) -> dict[str, dict[str, Any]]:
@@ -98,11 +135,11 @@ def _callable(choice: Any, names: set[str]) -> tuple[str, set[str]]:
     return mode, chosen
 
 
-def _arguments_rule(parameters: object, param: str) -> str:
+def _object_schema(parameters: object, param: str) -> object:
     if parameters is None or parameters == {}:
         parameters = _NO_ARGUMENTS
     if isinstance(parameters, Mapping):
         if parameters.get("type", "object") != "object":
             raise RequestError(f"`{param}` must describe an object", param)
         parameters = {**parameters, "type": "object"}
-    return json_rule(parameters, param)
+    return parameters

@@ -45,6 +45,7 @@ class UsageReport(TypedDict):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[str, int]
+    completion_tokens_details: NotRequired[dict[str, int]]  # if the reasoning is split off
     forward_passes: int
     timings: dict[str, float]
 
@@ -140,7 +141,7 @@ class Answer(ABC):
         timings = [reply.timings or Timings() for reply in self.replies.values()]
         # A prompt counts once, however many choices it has.
         cached = sum(reply.cached_tokens for index, reply in self.replies.items() if index % self.n == 0)
-        return {
+        report: UsageReport = {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
@@ -148,6 +149,10 @@ class Answer(ABC):
             "forward_passes": sum(reply.forward_passes for reply in self.replies.values()),
             "timings": Timings.mean(timings or [Timings()]).as_dict(),
         }
+        if self.submission.choices[0].prepared.reasoning:
+            thought = sum(reply.reasoning_tokens for reply in self.replies.values())
+            report["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return report
 
     def _choice(self, reply: Reply) -> dict[str, Any]:
         params, index, text, first = self._params, reply.index, reply.text, reply.index not in self.replies

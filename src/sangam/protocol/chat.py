@@ -1,8 +1,7 @@
 """OpenAI's chat completions."""
 
 import secrets
-from collections import Counter
-from functools import cached_property
+from collections import Counter, defaultdict
 from typing import Any, Literal, NotRequired
 
 from pydantic import StrictBool
@@ -14,8 +13,9 @@ from sangam.params import Alternatives
 from sangam.prepare.request import GenerationRequest
 from sangam.protocol.answer import Answer, BaseChoice, GenerationBody, ResponseBody
 from sangam.protocol.logprobs import Score
-from sangam.replies import Reply
+from sangam.replies import Reply, Submission
 from sangam.text.calls import ToolCall
+from sangam.text.tokenizer import Tokenizer
 from sangam.validation.checked import checked, optional
 from sangam.validation.prompts import Chat
 
@@ -26,6 +26,9 @@ class ChatBody(GenerationBody, Chat):
 
     logprobs: StrictBool | None = optional("Score each token.")
     top_logprobs: Alternatives | None = optional("With logprobs: alternatives to give for each token.")
+    include_reasoning: StrictBool | None = optional(
+        "Return the reasoning, if it is split off; true by default."
+    )
 
     def request(self) -> GenerationRequest:
         fields = self.given()
@@ -57,6 +60,8 @@ class _MadeCall(TypedDict):
 class _AssistantMessage(TypedDict):
     role: NotRequired[Literal["assistant"]]
     content: str | None
+    reasoning_content: NotRequired[str | None]
+    reasoning: NotRequired[str | None]  # the same, for newer clients
     tool_calls: NotRequired[list[_MadeCall]]
     refusal: NotRequired[None]
 
@@ -68,6 +73,7 @@ class _ChatChoice(BaseChoice):
 
 class _ChatChunkChoice(BaseChoice):
     delta: _AssistantMessage
+    reasoning_tokens: NotRequired[int]  # with `diffusing`: how many of the final and draft tokens are thought
     logprobs: _ChatScores | None
 
 
@@ -77,9 +83,13 @@ class ChatAnswer(Answer):
     whole_type, chunk_type = ResponseBody[_ChatChoice], ResponseBody[_ChatChunkChoice]
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    @cached_property
-    def _calls_written(self) -> Counter[int]:
-        return Counter()
+    def __init__(
+        self, body: ChatBody, submission: Submission, model: str, tokenizer: Tokenizer | None
+    ) -> None:
+        super().__init__(body, submission, model, tokenizer)
+        self._calls_written: Counter[int] = Counter()
+        self._shows_reasoning = body.include_reasoning is not False
+        self._final_reasoning: defaultdict[int, str] = defaultdict(str)  # by choice, for `diffusing`
 
     def _logprobs(self, index: int, scores: list[TokenScore]) -> object:
         entry = self._speller.entry
@@ -96,7 +106,17 @@ class ChatAnswer(Answer):
         )
         if reply.tool_calls:
             message["tool_calls"] = [self._call(reply.index, call) for call in reply.tool_calls]
-        return {"delta": message} if self.stream else {"message": {**message, "refusal": None}}
+        fields: dict[str, Any] = {"delta" if self.stream else "message": message}
+        if (reasoning := reply.reasoning) is not None:
+            if self._params.diffusing:
+                self._final_reasoning[reply.index] += reasoning
+                reasoning = self._final_reasoning[reply.index] + reply.draft_reasoning
+                fields["reasoning_tokens"] = reply.reasoning_tokens + reply.draft_reasoning_tokens
+            if self._shows_reasoning and (reasoning or not self.stream):
+                message["reasoning_content"] = message["reasoning"] = reasoning or None
+        if not self.stream:
+            message["refusal"] = None
+        return fields
 
     def _call(self, choice: int, call: ToolCall) -> _MadeCall:
         made: _MadeCall = {

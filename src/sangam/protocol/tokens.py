@@ -10,7 +10,6 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError
-from sangam.prepare.tools import tool_use_of
 from sangam.protocol.models import NamesModel
 from sangam.validation.checked import checked, optional
 from sangam.validation.prompts import ADD_SPECIAL_TOKENS, Chat
@@ -53,7 +52,9 @@ async def tokenize(llm: AsyncLLM, body: Mapping[str, Any]) -> Tokenized:
         adds = text.add_special_tokens is not False
     else:
         chat = await asyncio.to_thread(_known, TokenizeChat, body)
-        tokens = await llm.encoder.encode_chat(chat, None, await asyncio.to_thread(tool_use_of, chat, None))
+        tokens = await llm.encoder.encode_chat(
+            chat, None, await asyncio.to_thread(llm.encoder.tool_use_of, chat)
+        )
         adds = bool(chat.add_special_tokens)
     if adds:
         tokens = llm.encoder.with_special_tokens(tokens)

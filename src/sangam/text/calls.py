@@ -1,35 +1,38 @@
-"""How tool calls are spelled in a model's text, and how they are read back.
-
-The spelling is that of Qwen's templates, which Dream's ancestors were trained on.
-"""
+"""Spells tool calls for a template that cannot, in Qwen's form, and finds the calls in a reply."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-CALL_TAG = "<tool_call>"
-BEFORE_NAME = '\n{"name":'
-CALL_END = "}\n</tool_call>"  # cannot occur within arguments, where a line break is escaped
+from sangam.text.call_forms import (
+    BEFORE_ARGUMENTS,
+    GEMMA_CALLS,
+    GEMMA_QUOTE,
+    JSON_CALLS,
+    CallForm,
+    JsonPatterns,
+)
+from sangam.text.call_forms import ToolCall as ToolCall  # users import it from here
+from sangam.text.thoughts import GEMMA_CHANNEL, THINK_TAGS
+
 # These give a reply its structure, so they are part of its text even where a tokenizer flags them special.
-MARKERS = frozenset({CALL_TAG, "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"})
-
-_BEFORE_ARGUMENTS = ', "arguments":'
-
-
-class ToolCall(NamedTuple):
-    """A call that the model made."""
-
-    name: str
-    arguments: str  # JSON
+MARKERS = frozenset(
+    {
+        *(JSON_CALLS.tag, "</tool_call>", "<tool_response>", "</tool_response>"),
+        *(GEMMA_CALLS.tag, GEMMA_CALLS.end, GEMMA_QUOTE),
+        *(THINK_TAGS.opening, THINK_TAGS.closing, GEMMA_CHANNEL.opening, GEMMA_CHANNEL.closing),
+    }
+)
 
 
 def spell_name(name: str) -> str:
-    """What comes between `BEFORE_NAME` and the space before the arguments."""
-    return f" {json.dumps(name, ensure_ascii=False)}{_BEFORE_ARGUMENTS}"
+    """What comes between `before_name` and the space before the arguments, in `JSON_CALLS`."""
+    return f" {json.dumps(name, ensure_ascii=False)}{BEFORE_ARGUMENTS}"
 
 
 def spell_call(call: ToolCall) -> str:
-    return f"{CALL_TAG}{BEFORE_NAME}{spell_name(call.name)} {call.arguments}{CALL_END}"
+    form = JSON_CALLS
+    return f"{form.tag}{form.before_name}{spell_name(call.name)} {call.arguments}{form.end}"
 
 
 def spell_result(content: str) -> str:
@@ -46,10 +49,13 @@ def describe_tools(tools: Sequence[Mapping[str, Any]]) -> str:
 class CallReader:
     """Splits one reply into text and whole calls, in the same way however its pieces are cut."""
 
-    def __init__(self, start: str, after_text: bool) -> None:
+    def __init__(
+        self, start: str, after_text: bool, form: CallForm = JSON_CALLS, patterns: JsonPatterns | None = None
+    ) -> None:
         """`start` is what the prompt already holds of the reply. With `after_text`, calls may follow text."""
         self._held = start
         self._after_text = after_text
+        self._form, self._patterns = form, patterns or {}
         self.calling = self._only_text = False
         self.count = 0
 
@@ -59,33 +65,36 @@ class CallReader:
         content = "" if self.calling else self._take_content(last)
         if not self.calling:
             return content, None
-        *whole, self._held = self._held.split(CALL_END)
-        # At the end, a call counts if its arguments are whole, even without its closing tag.
-        calls = [call for spelled in [*whole, self._held if last else ""] if (call := _read_call(spelled))]
+        calls = []
+        while (last or self._form.end in self._held) and (call := self._take_call(last)):
+            calls.append(call)
         self.count += len(calls)
         return content, calls
 
     def _take_content(self, last: bool) -> str:
-        held = self._held
-        if not self._after_text and not CALL_TAG.startswith(held[: len(CALL_TAG)]):
+        held, tag = self._held, self._form.tag
+        if not self._after_text and not tag.startswith(held[: len(tag)]):
             self._only_text = True
-        if not self._only_text and (start := held.find(CALL_TAG)) >= 0:
+        if not self._only_text and (start := held.find(tag)) >= 0:
             self.calling, self._held = True, held[start:]
             return held[:start].rstrip()
         safe = len(held)
         if not (last or self._only_text):
-            if (start := held.rfind("<")) >= 0 and CALL_TAG.startswith(held[start:]):
+            if (start := held.rfind("<")) >= 0 and tag.startswith(held[start:]):
                 safe = start
             safe = len(held[:safe].rstrip())  # space before a call is not content
         self._held = held[safe:]
         return held[:safe]
 
-
-def _read_call(spelled: str) -> ToolCall | None:
-    name, _, rest = spelled.partition(BEFORE_NAME)[2].partition(f"{_BEFORE_ARGUMENTS} ")
-    try:
-        # Only the end is wanted: the model's own spelling is kept, and no number is converted.
-        _, end = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode(rest)
-        return ToolCall(json.loads(name), rest[:end])
-    except (ValueError, RecursionError):
-        return None
+    def _take_call(self, last: bool) -> ToolCall | None:
+        """At the reply's end, a call counts if its arguments are whole, even without its closing tag."""
+        form = self._form
+        text = self._held.partition(form.tag + form.before_name)[2]
+        try:
+            call, end = form.read(text, self._patterns)
+        except (ValueError, RecursionError):
+            return None
+        if not (last or text.startswith(form.end, end)):
+            return None
+        self._held = text[end + len(form.end) :]
+        return call

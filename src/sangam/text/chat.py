@@ -13,7 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sangam.core.errors import ConfigError, RequestError
-from sangam.text.calls import CALL_TAG, describe_tools, spell_result
+from sangam.text.call_forms import JSON_CALLS, call_form_of
+from sangam.text.calls import describe_tools, spell_result
 from sangam.text.checks import to_json
 
 # Dream's format, for its fine-tunes that ship without a template.
@@ -28,13 +29,14 @@ CHATML_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thinking on
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
 class Message(NamedTuple):
     role: str
     content: str
-    details: Mapping[str, str] = {}  # of a tool's result: its `name` and `tool_call_id`
+    details: Mapping[str, Any] = {}  # more keys for the template, such as `tool_call_id` or `reasoning`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,10 +87,14 @@ class ChatTemplate:
             ) from None
         tree = environment.parse(source)
         names = {node.name for node in tree.find_all(nodes.Name)}
-        self._knows_tools = "tools" in names and CALL_TAG in source  # and spells calls as our grammar does
+        self.has_switch = not names.isdisjoint(THINKING_SWITCHES)
+        self.call_form = call_form_of(source)
+        self._knows_tools = "tools" in names and self.call_form.tag in source
+        if not self._knows_tools:
+            self.call_form = JSON_CALLS  # which `describe_tools` teaches
         self._reserved = {*_OWN_VARIABLES, *environment.globals}
         names_the_role = any(node.value == "tool" for node in tree.find_all(nodes.Const))
-        self._has_tool_role = names_the_role and self._shows_a_result()
+        self._has_tool_role = names_the_role and (self.call_form is not JSON_CALLS or self._shows_a_result())
         self._refuses_system = self._renders("user") and not self._renders("system", "user")
 
     def render(self, messages: list[Message], options: ChatOptions, end_marker: str) -> str:
@@ -120,7 +126,7 @@ class ChatTemplate:
     def _shows_a_result(self) -> bool:
         """Some templates refuse or drop a result unless its call was in a format of their own."""
         result = Message("tool", "The result is 7.", {"tool_call_id": "call_0"})
-        call, reply = Message("assistant", CALL_TAG), Message("assistant", "7.")
+        call, reply = Message("assistant", JSON_CALLS.tag), Message("assistant", "7.")
         try:
             return result.content in self._run([Message("user", "Go."), call, result, reply], {})
         except RequestError:

@@ -2,8 +2,19 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import copy
+from typing import NamedTuple
 
+from sangam.text.thoughts import ThoughtReader
 from sangam.text.tokenizer import Tokenizer
+
+
+class Preview(NamedTuple):
+    """What a draft would add to a reply."""
+
+    text: str
+    reasoning: str = ""
+    reasoning_tokens: int = 0
 
 
 class Detokenizer:
@@ -12,8 +23,19 @@ class Detokenizer:
     It holds back the bytes of an unfinished character, and text that may become a stop string.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0) -> None:
-        """A stop string that ends within the first `min_tokens` tokens is only text."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        min_tokens: int = 0,
+        thought: ThoughtReader | None = None,
+    ) -> None:
+        """A stop string is only text if it ends within the first `min_tokens` tokens, or is in a thought.
+
+        With `thought`, what `feed` returns is the answer, and `take_reasoning` has the rest.
+        """
+        self.thought = copy(thought)
+        self._reasoning = ""
         self._tokenizer = tokenizer
         self._stop = stop
         self._unstoppable = min_tokens  # tokens still to come
@@ -35,15 +57,34 @@ class Detokenizer:
         text, self._held = self._held[:safe], self._held[safe:]
         return text, used
 
-    def preview(self, token_ids: Sequence[int | None], mask: str) -> str:
-        """The text that would follow if these came next. Parts of characters are left out."""
+    def take_reasoning(self) -> str:
+        reasoning, self._reasoning = self._reasoning, ""
+        return reasoning
+
+    def preview(self, token_ids: Sequence[int | None], mask: str) -> Preview:
+        """What would follow if these came next. Parts of characters are left out."""
         spelled = (
             mask.encode() if token is None else self._tokenizer.to_bytes([token], True) for token in token_ids
         )
-        return self._held + (self._utf8.getstate()[0] + b"".join(spelled)).decode(errors="ignore")
+        unfinished = self._utf8.getstate()[0]
+        if (thought := copy(self.thought)) is None:
+            return Preview(self._held + (unfinished + b"".join(spelled)).decode(errors="ignore"))
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        utf8.decode(unfinished)
+        before, parts = thought.tokens, [thought.feed(utf8.decode(token)) for token in spelled]
+        reasoning, answer = map("".join, zip(*parts, thought.feed("", 0, last=True), strict=True))
+        return Preview(self._held + answer, reasoning, thought.tokens - before)
 
     def _decode(self, token_ids: Sequence[int], last: bool) -> str:
-        return self._utf8.decode(self._tokenizer.to_bytes(token_ids, skip_special=True), last)
+        if self.thought is None:
+            return self._utf8.decode(self._tokenizer.to_bytes(token_ids, skip_special=True), last)
+        # Token by token, to count those of the thought.
+        texts = (self._utf8.decode(self._tokenizer.to_bytes([token], True)) for token in token_ids)
+        parts = [self.thought.feed(text) for text in texts]
+        if last:
+            parts.append(self.thought.feed(self._utf8.decode(b"", True), 0, last=True))
+        self._reasoning += "".join(part.reasoning for part in parts)
+        return "".join(part.answer for part in parts)
 
     def _append(self, text: str) -> None:
         searched = len(self._held)

@@ -85,14 +85,18 @@ def read_start_and_end(
     return asked_for("bos_token"), asked_for("eos_token")
 
 
-def read_chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        source: object = read_text(folder / "chat_template.jinja")
-    else:
-        source = config.get("chat_template")
-    if isinstance(source, list):
-        defaults = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(defaults, {}).get("template", source)
+def read_chat_template(folder: Path, config: dict[str, Any], name: str = "default") -> str | None:
+    """As in transformers, a checkpoint may have several templates by name, in files or in its config."""
+    own = folder / "chat_template.jinja"
+    path = own if name == "default" else folder / f"additional_chat_templates/{name}.jinja"
+    source: object = None if own.exists() else config.get("chat_template")
+    if path.exists():
+        source = read_text(path)
+    elif isinstance(source, list):
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == name)
+        source = next(named, {}).get("template", source if name == "default" else None)
+    elif name != "default":
+        source = None
     if source is not None and not (isinstance(source, str) and source.strip()):
         raise ConfigError(f"the chat template in {folder} must be Jinja text, not {quote(source)}")
     return source

@@ -70,6 +70,17 @@ class Tokenizer:
             source = CHATML_TEMPLATE
         self.chat_template = source
         self._template = None if source is None else ChatTemplate(source, self.named_tokens)
+        for_tools = None if chat_template else files.read_chat_template(folder, config, "tool_use")
+        self._tool_template = ChatTemplate(for_tools, self.named_tokens) if for_tools else self._template
+
+    def template_for(self, tools: bool) -> ChatTemplate:
+        """The template of a chat that offers tools, or of one that does not."""
+        if (template := self._tool_template if tools else self._template) is None:
+            raise RequestError(
+                "this model has no chat template: send a raw prompt, or serve it with --chat-template",
+                "messages",
+            )
+        return template
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
@@ -94,11 +105,7 @@ class Tokenizer:
 
         The assistant's messages keep their MARKERS, as the model wrote them.
         """
-        if self._template is None:
-            raise RequestError(
-                "this model has no chat template: send a raw prompt, or serve it with --chat-template",
-                "messages",
-            )
+        template = self.template_for(bool(options.tools))
         hidden = [
             Message(
                 role,
@@ -109,7 +116,7 @@ class Tokenizer:
         ]
         variables = self._variables | self._hide_within(options.variables)
         options = replace(options, tools=self._hide_within(options.tools), variables=variables)
-        text = self._template.render(hidden, options, end_marker=f"{self._marker}end")
+        text = template.render(hidden, options, end_marker=f"{self._marker}end")
         token_ids = self.encode(text)
         if self._marker not in text:
             return token_ids

@@ -10,6 +10,7 @@ from sangam.models.checkpoint import Checkpoint
 from sangam.models.files import has_tokenizer, read_optional_json
 from sangam.models.spec import NO_MASK
 from sangam.text.files import read_chat_template
+from sangam.text.thoughts import PARSERS, ThoughtForm
 from sangam.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ class Vocabulary:
     token_limit: int  # ids below this have a token, and may be sampled
     stop_ids: tuple[int, ...]
     mask_id: int
+    thought_form: ThoughtForm | None = None  # None if a chat's reply is not split
+    thinks_unasked: bool = False
 
     @property
     def mask_text(self) -> str:
@@ -35,7 +38,9 @@ class Vocabulary:
         return hashlib.sha256(self.tokenizer.to_bytes(range(self.token_limit), False)).hexdigest()
 
 
-def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> Vocabulary:
+def load_vocabulary(
+    checkpoint: Checkpoint, tokenizer_required: bool = True, reasoning_parser: str = "off"
+) -> Vocabulary:
     folder, size = checkpoint.tokenizer_folder, checkpoint.spec.vocab_size
     tokenizer = None
     if tokenizer_required or checkpoint.chat_template or has_tokenizer(folder):
@@ -49,7 +54,11 @@ def load_vocabulary(checkpoint: Checkpoint, tokenizer_required: bool = True) -> 
     if max(edit_tokens := checkpoint.spec.edit_tokens or (0,)) >= token_limit:  # which are never sampled
         raise ConfigError(f"the tokenizer in {folder} lacks the edit tokens {edit_tokens} of config.json")
     stop_ids = _stop_ids(checkpoint, tokenizer) if checkpoint.stop_ids is None else checkpoint.stop_ids
-    return Vocabulary(tokenizer, size, token_limit, stop_ids, checkpoint.spec.mask_id)
+    own = checkpoint.family.reasoning_parser or ("think" if checkpoint.spec.edit_tokens else None)  # LLaDA2.2
+    form = PARSERS.get(own or "off" if reasoning_parser == "auto" else reasoning_parser)
+    # Whoever names a parser for another family knows that the model thinks.
+    unasked = checkpoint.family.thinks_unasked or own is None
+    return Vocabulary(tokenizer, size, token_limit, stop_ids, checkpoint.spec.mask_id, form, unasked)
 
 
 def warn_of_adapter_templates(checkpoint: Checkpoint) -> None:

@@ -90,6 +90,8 @@ def _as_request_error(fault: ErrorDetails) -> RequestError:
             complaint = "is required"
         case "extra_forbidden":
             place, complaint = place[:-1], f"takes no key {quote(place[-1])}"
+        case "unsupported":
+            complaint = f"cannot be read, since {fault['msg']}"
         case "string_unicode":
             complaint = "is not valid Unicode: it has a lone surrogate"
         case _:

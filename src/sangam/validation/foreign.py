@@ -45,7 +45,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "num_beams": (1,),
     "output_history": (False,),
-    "reasoning_effort": ("none", "medium"),
     "shift_type": ("un",),
     "skip_special_tokens": (True,),
     "tool_choice": ("none", "auto"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BeforeValidator, Discriminator, Field, SkipValidation, StrictBool, Tag
+from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sangam.core.errors import RequestError
@@ -14,6 +15,9 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_INFILL_PARTS = 1024
 ADD_SPECIAL_TOKENS = "Add the tokenizer's start token. By default, to a raw prompt but not to a chat."
+REASONING_EFFORT = "In a chat, none turns the template's thinking off, and any other value turns it on."
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _FAIL_FAST = Field(fail_fast=True)  # or a long list of faults would each be written up
 _EMPTY_IS_NONE = BeforeValidator(lambda value: value or None)  # some clients write {} for an empty list
@@ -29,7 +33,27 @@ class _RefusalPart(TypedDict):
     refusal: str
 
 
-_Part = Annotated[_TextPart | _RefusalPart, expecting('a text part, {"type": "text", "text": "..."}')]
+# What a part holds, by a word in its type, as in image_url or input_audio.
+_MEDIA = {"image": "images", "audio": "audio clips", "video": "videos", "file": "files", "document": "files"}
+
+
+def _refuse_media(part: object) -> object:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    for word in kind.split("_") if isinstance(kind, str) else ():
+        if word in _MEDIA:
+            raise PydanticCustomError(
+                "unsupported",
+                "{media} are not supported: this model is served for text only",
+                {"media": _MEDIA[word]},
+            )
+    return part
+
+
+_Part = Annotated[
+    _TextPart | _RefusalPart,
+    expecting('a text part, {"type": "text", "text": "..."}'),
+    BeforeValidator(_refuse_media),
+]
 _Content = Annotated[
     Annotated[str, Tag("(text)")] | Annotated[list[_Part], _FAIL_FAST, Tag("(parts)")],
     Discriminator(lambda value: "(parts)" if isinstance(value, list | tuple) else "(text)"),
@@ -61,6 +85,8 @@ class ChatMessage(TypedDict):
     tool_calls: NotRequired[Annotated[Annotated[list[_Call], _FAIL_FAST] | None, _EMPTY_IS_NONE]]
     tool_call_id: NotRequired[SkipValidation[str]]
     name: NotRequired[SkipValidation[str]]
+    reasoning_content: NotRequired[SkipValidation[str | None]]
+    reasoning: NotRequired[SkipValidation[str | None]]
     function_call: NotRequired[SkipValidation[None]]  # these two are refused by name
     audio: NotRequired[SkipValidation[None]]
 
@@ -112,6 +138,7 @@ class Chat:
         "Go on with the last message, rather than answer it."
     )
     chat_template_kwargs: dict[str, Any] | None = optional("Variables for the chat template.")
+    reasoning_effort: ReasoningEffort | None = optional(REASONING_EFFORT)
     add_special_tokens: StrictBool | None = optional(ADD_SPECIAL_TOKENS)
 
 

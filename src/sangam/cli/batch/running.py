@@ -73,6 +73,8 @@ def settings_of(llm: AsyncLLM, max_default_gen_length: int | None) -> str:
         later.append(("tokenizer", os.path.realpath(tokenizer) if names_a_folder(tokenizer) else tokenizer))
     if settings.chat_template is not None:
         later.append(("chat_template", read_template_file(settings.chat_template)))
+    if settings.reasoning_parser != "auto":
+        later.append(("reasoning_parser", settings.reasoning_parser))
     # An adapter goes by its content, since a trainer writes to one folder again and again.
     if names_a_folder(own := os.path.expanduser(settings.model)) and holds_adapter(Path(own)):
         later.append(("adapter", find_adapter(own)[0].digest))

@@ -7,7 +7,7 @@ import termios
 import tty
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
@@ -22,6 +22,7 @@ _LEVELS = ((0.5, "dark_orange3 underline"), (0.7, "dark_orange3"), (0.9, "dark_g
 _Token = dict[str, Any] | None  # as in the API's `draft`: None is a mask
 _Run = tuple[str, str]  # text and its style
 _MASK_RUN = (MASK, "dim")
+_THOUGHT_STYLE = "dim italic"
 
 
 def legend() -> Text:
@@ -30,7 +31,7 @@ def legend() -> Text:
 
 
 class PlainView:
-    """Prints text once it is final."""
+    """Prints text once it is final. Reasoning goes to standard error, so a pipe gets the answer alone."""
 
     fields: ClassVar[dict[str, Any]] = {"diffusing": False}  # a server may have it on by default
 
@@ -38,22 +39,43 @@ class PlainView:
         self.text = ""
         self.finish_reason: str | None = None
         self._held = ""
+        self._thinking = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._end_thought()
         if self.text or self.finish_reason:
             print(for_terminal(self._held), flush=True)
 
     def show(self, event: Event) -> None:
         for choice in event["choices"]:
-            new = choice["delta"].get("content") or ""
+            if reasoning := choice["delta"].get("reasoning"):
+                self._thinking = True
+                print(for_terminal(reasoning), end="", file=sys.stderr, flush=True)
+            if new := choice["delta"].get("content") or "":
+                self._end_thought()
             self.text += new
             self.finish_reason = choice["finish_reason"]
             pending = self._held + new
             self._held = "\r" if pending.endswith("\r") else ""  # it may be half of a line's end
             print(for_terminal(pending.removesuffix("\r")), end="", flush=True)
+
+    def _end_thought(self) -> None:
+        if self._thinking:
+            print("\n", file=sys.stderr, flush=True)
+        self._thinking = False
+
+
+class _Frame(NamedTuple):
+    """A reply after one pass. The texts hold the draft too, any token of which may yet change."""
+
+    final: list[_Token]
+    draft: list[_Token]
+    text: str = ""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
 
 
 class LiveView:
@@ -69,14 +91,15 @@ class LiveView:
         self.finish_reason: str | None = None
         self._console = console
         self._live = Live(self, console=console, transient=True, refresh_per_second=20)
-        # One tuple, because the thread that draws must see the three change together.
-        self._frame: tuple[list[_Token], list[_Token], str] = ([], [None], "")
+        self._frame = _Frame(
+            [], [None]
+        )  # one tuple, because the thread that draws must see it change at once
         self._usage: dict[str, int] | None = None
 
     @property
     def text(self) -> str:
-        final, _, text = self._frame
-        return text if self.finish_reason else "".join(run for run, _ in _draft_runs(final, text))
+        final, _, text, _, thought = self._frame
+        return text if self.finish_reason else "".join(run for run, _ in _draft_runs(final[thought:], text))
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -87,8 +110,13 @@ class LiveView:
 
     def __exit__(self, *_: object) -> None:
         self._drawing.close()
+        final, _, _, reasoning, thought = self._frame
+        if not self.finish_reason:
+            reasoning = "".join(run for run, _ in _draft_runs(final[:thought], reasoning))
+        if reasoning:
+            self._console.print(_styled([(reasoning + "\n", _THOUGHT_STYLE)]))
         if text := self.text:
-            self._console.print(_styled(_exact_runs(self._frame[0], text)))
+            self._console.print(_styled(_exact_runs(final[thought:], text)))
         if self._usage:
             tokens, passes = self._usage["completion_tokens"], self._usage["forward_passes"]
             counts = f"tokens: {tokens}, passes: {passes}, tokens a pass: {tokens / max(passes, 1):.1f}"
@@ -97,17 +125,25 @@ class LiveView:
     def show(self, event: Event) -> None:
         self._usage = event.get("usage") or self._usage
         for choice in event["choices"]:
-            final, _, before = self._frame
-            new = (choice.get("logprobs") or {}).get("content") or []
-            self._frame = (final + new, choice.get("draft") or [], choice["delta"].get("content") or "")
+            before, delta = self._frame, choice["delta"]
+            self._frame = _Frame(
+                before.final + ((choice.get("logprobs") or {}).get("content") or []),
+                choice.get("draft") or [],
+                delta.get("content") or "",
+                delta.get("reasoning") or "",
+                choice.get("reasoning_tokens", 0),
+            )
             self.finish_reason = choice["finish_reason"]
-            if not before:  # the first frame must not wait for the timer
+            if not (before.text or before.reasoning):  # the first frame must not wait for the timer
                 self._live.refresh()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         """As many lines as fit, around the first mask: what scrolls off could not be redrawn."""
-        final, draft, text = self._frame
-        lines = console.render_lines(_styled(_draft_runs(final + draft, text)), options, pad=False)
+        final, draft, text, reasoning, thought = self._frame
+        tokens = final + draft
+        runs = [(run, _THOUGHT_STYLE) for run, _ in _draft_runs(tokens[:thought], reasoning)]
+        runs += [*[("\n\n", "")] * bool(runs and text), *_draft_runs(tokens[thought:], text)]
+        lines = console.render_lines(_styled(runs), options, pad=False)
         rows = max(1, options.size.height - 2)
         masked = (row for row, line in enumerate(lines) if any(MASK in segment.text for segment in line))
         end = min(len(lines), max(rows, next(masked, len(lines)) + rows // 3 + 1))

@@ -64,5 +64,6 @@ DIFFUSION_GEMMA = Family(
     | {f"signal_{part}": f"model.decoder.self_conditioning.{part}_proj" for part in ("gate", "up", "down")},
     method="denoise",
     mask_id=NO_MASK,
+    reasoning_parser="gemma4",
     end_of_turn_tokens=("<turn|>", "<|tool_response>"),
 )

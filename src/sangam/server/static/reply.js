@@ -31,11 +31,12 @@ class Reply {
   text = ""; // what is final of the frame that it ended on
   #lead;
   #tokens = [];
-  #frames = []; // {finalCount, draft, text, finished, passes}
+  #frames = []; // {finalCount, draft, text, reasoning, thoughtCount, finished, passes}
   #shown = -1;
   #drawn = 0; // frames that the bars cover
   #receiving = true;
   #player = null; // stands for the playback in progress
+  #thought = element("div", { className: "thought", dir: "auto", hidden: true, title: "Reasoning" });
   #body = element("div", { className: "text", dir: "auto" });
   #summary = element("span", { className: "summary" }, "Waiting for the first pass…");
   #replay = element("button", { hidden: true }, "Replay");
@@ -45,6 +46,7 @@ class Reply {
   node = element(
     "article",
     { className: "reply", ariaBusy: true },
+    this.#thought,
     this.#body,
     element(
       "footer",
@@ -96,7 +98,8 @@ class Reply {
         this.#tokens.push(...finalTokens(choice));
         const text = choice.text ?? choice.delta.content ?? "";
         const [finalCount, passes] = [this.#tokens.length, usage.forward_passes];
-        this.#frames.push({ finalCount, draft: choice.draft ?? [], text, finished: Boolean(reason), passes });
+        const thought = { reasoning: choice.delta?.reasoning ?? "", thoughtCount: choice.reasoning_tokens ?? 0 };
+        this.#frames.push({ finalCount, draft: choice.draft ?? [], text, ...thought, finished: Boolean(reason), passes });
       }
     }
     const { completion_tokens: tokens, forward_passes: passes } = usage;
@@ -119,8 +122,13 @@ class Reply {
     }
   }
 
-  #runs({ finalCount, draft, text, finished }) {
-    const runs = runsOf([...this.#tokens.slice(0, finalCount), ...draft]);
+  #thoughtRuns({ finalCount, draft, reasoning, thoughtCount, finished }) {
+    const runs = runsOf([...this.#tokens.slice(0, finalCount), ...draft].slice(0, thoughtCount));
+    return (finished ? finishedRuns : draftRuns)(runs, reasoning);
+  }
+
+  #runs({ finalCount, draft, text, thoughtCount, finished }) {
+    const runs = runsOf([...this.#tokens.slice(0, finalCount), ...draft].slice(thoughtCount));
     // The server normalizes the given text, and gives its tokens a probability of 1.
     const lead = { text: this.#lead?.normalize() ?? "", logprob: 0 };
     const shown = (finished ? finishedRuns : draftRuns)([lead, ...runs], text);
@@ -136,10 +144,15 @@ class Reply {
     const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
     const frame = this.#frames[place];
     this.#slider.value = this.#shown = place;
+    this.#thought.hidden = !frame.reasoning;
+    this.#thought.replaceChildren(...this.#thoughtRuns(frame).map(runNode));
     this.#body.replaceChildren(...this.#runs(frame).map(runNode));
     this.#pass.textContent = `pass ${frame.passes}`;
     if (this.node.ariaBusy === "true") {
-      this.#summary.textContent = `Unmasking · ${counted(frame.draft.filter((token) => !token).length, "mask")}`;
+      // Some models draft with no masks, and rewrite the draft until it settles.
+      const masks = frame.draft.filter((token) => !token).length;
+      const rewriting = !masks && frame.draft.length && `Rewriting · ${counted(frame.draft.length, "draft token")}`;
+      this.#summary.textContent = rewriting || `Unmasking · ${counted(masks, "mask")}`;
       this.#drawBars(place + 1);
     }
     const { children: bars } = this.#bars;
@@ -162,8 +175,10 @@ class Reply {
     const last = this.#frames.at(-1);
     if (last && !last.finished) {
       // The masks go, so that the page shows what the next turn will be told.
-      const text = this.#runs({ ...last, draft: [] }).map((run) => run.text).join("");
-      this.#frames.push({ ...last, draft: [], text, finished: true });
+      const kept = { ...last, draft: [] };
+      const spelled = (runs) => runs.map((run) => run.text).join("");
+      const [text, reasoning] = [this.#runs(kept), this.#thoughtRuns(kept)].map(spelled);
+      this.#frames.push({ ...kept, text, reasoning, finished: true });
       this.#show(this.#frames.length - 1);
     }
     this.text = this.#frames.at(-1)?.text ?? "";
