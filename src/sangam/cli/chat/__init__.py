@@ -27,7 +27,8 @@ def chat(url: str | None, api_key: str | None, system: str | None, **options: An
     """
     options = given(options)
     check_unicode(system or "", "--system")
-    request = {item.name: options.pop(item.name) for item in fields(SamplingParams) if item.name in options}
+    names = {item.name for item in fields(SamplingParams)} - {"model"}  # here that is the one to load
+    request = {name: options.pop(name) for name in names & options.keys()}
     SamplingParams(**request)  # a wrong value is reported before the model loads
 
     from sangam.async_llm import AsyncLLM

@@ -98,8 +98,9 @@ class LiveView:
 
     @property
     def text(self) -> str:
-        final, _, text, _, thought = self._frame
-        return text if self.finish_reason else "".join(run for run, _ in _draft_runs(final[thought:], text))
+        frame = self._frame
+        runs = _draft_runs(frame.final[frame.reasoning_tokens :], frame.text)
+        return frame.text if self.finish_reason else "".join(run for run, _ in runs)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -110,7 +111,7 @@ class LiveView:
 
     def __exit__(self, *_: object) -> None:
         self._drawing.close()
-        final, _, _, reasoning, thought = self._frame
+        final, reasoning, thought = self._frame.final, self._frame.reasoning, self._frame.reasoning_tokens
         if not self.finish_reason:
             reasoning = "".join(run for run, _ in _draft_runs(final[:thought], reasoning))
         if reasoning:
