@@ -13,7 +13,7 @@ import pytest
 import torch
 from oracle_requests import FOLDERS, ORACLE, request_fields
 
-from sangam.core.messages import Keep, Prefill, Release
+from sangam.core.messages import Keep, Preempted, Prefill, Release
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import Pass, PassBuilder
@@ -94,6 +94,7 @@ class Engine:
         self.scheduler = Scheduler(self.loaded.capacity, builder, methods=methods)
         self.states = {}
         self.not_finite = None  # a test that expects such failures puts a list here, for their requests
+        self.preemptions = 0
         self.steps = []  # the rows of each step's prefills, by request
         self.scores = defaultdict(dict)  # by request and offset
         overlap = device == "cuda" if overlap is None else overlap
@@ -109,6 +110,12 @@ class Engine:
 
     def _record(self, reports):
         for report in reports:
+            if isinstance(report, Preempted):  # as the Router does
+                self.preemptions += 1
+                (state := self.states[report.request]).rewind()
+                self.loop.commands.put(Release(report.request, report.attempt))
+                self.loop.commands.put(Prefill(report.request, report.attempt + 1, state.copy()))
+                continue
             assert report.failure is None, report.failure
             if report.not_finite:
                 assert self.not_finite is not None, "the logits were not finite"
@@ -135,7 +142,7 @@ class Engine:
     def drain(self):
         if self.stream is not None:
             torch.cuda.set_stream(self.stream)
-        while self.loop.step():
+        while self.loop.step() or not self.loop.commands.empty():
             pass
         assert self.scheduler.pages.free == self.loaded.capacity.pages
 
@@ -150,7 +157,7 @@ def all_logits(runner, ids, adapter=0):
     pages = list(range(-(-len(ids) // runner.slots.kv.page_size)))
     step = Step({0: Pass(0, True, range(len(ids)), len(ids), list(range(len(ids))), Commit())}, [])
     model, slots = runner.model, runner.slots
-    slots.add([NewSequence(0, pages, decoding, [], list(ids))])
+    slots.add([NewSequence(0, pages, decoding, [], list(ids), window_pages=pages)])
     trunk = TrunkInputs(len(ids), 1, model.kernels, slots, model.spec, adapter)
     head = HeadInputs(len(ids), 1, model.kernels, slots, replace(model.spec, shifted=False), adapter)
     trunk.fill(step)

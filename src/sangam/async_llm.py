@@ -16,7 +16,7 @@ from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
 from sangam.models.spec import NO_MASK, ModelSpec
 from sangam.params import SamplingParams, in_terms_of_flags
-from sangam.prepare.decoding import Limits, resolve
+from sangam.prepare.decoding import MAX_DEFAULT_GEN_LENGTH, Limits, resolve
 from sangam.prepare.defaults import Defaults
 from sangam.prepare.methods import ModelMethod
 from sangam.prepare.preparer import Preparer
@@ -35,7 +35,6 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 ParamsForEach = SamplingParams | Sequence[SamplingParams] | None
 
-_MAX_DEFAULT_GEN_LENGTH = 1024
 _DEMO_MAX_DEFAULT_GEN_LENGTH = 256  # the longest canvas that it was trained on
 
 
@@ -75,11 +74,11 @@ class AsyncLLM:
             raise ConfigError(in_terms_of_flags(error)) from None
         if options:
             raise ConfigError(f"there is no option named {quote(next(iter(options)))}")
-        if max_default_gen_length is None:
-            max_default_gen_length = (
-                _DEMO_MAX_DEFAULT_GEN_LENGTH if name == "demo" else _MAX_DEFAULT_GEN_LENGTH
-            )
-        if type(max_default_gen_length) is not int or max_default_gen_length < 1:
+        if max_default_gen_length is None and name == "demo":
+            max_default_gen_length = _DEMO_MAX_DEFAULT_GEN_LENGTH
+        if max_default_gen_length is not None and (
+            type(max_default_gen_length) is not int or max_default_gen_length < 1
+        ):
             raise ConfigError(
                 f"--max-default-gen-length must be a positive integer, not {quote(max_default_gen_length)}"
             )
@@ -277,9 +276,10 @@ class AsyncLLM:
         return self._loaded
 
     def _usable_limits(self, loaded: _Loaded) -> Limits:
+        usual = MAX_DEFAULT_GEN_LENGTH if loaded.spec.causal_block is None else None
         limits = Limits(
             max_length=loaded.cluster.max_length,
-            max_default_gen_length=self._max_default_gen_length,
+            max_default_gen_length=self._max_default_gen_length or usual,
             stop_ids=loaded.vocabulary.stop_ids,
             token_limit=loaded.vocabulary.token_limit,
             shifted=loaded.spec.shifted,

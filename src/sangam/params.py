@@ -42,7 +42,8 @@ class SamplingParams:
     max_tokens: Int | None = _flag("Most tokens to return. By default, the whole canvas.", ge=1, le=_MAX_INT)
     max_completion_tokens: Int | None = optional("Overrides max_tokens.", ge=1, le=_MAX_INT)
     gen_length: _Length | None = _flag(
-        "Canvas size, rounded up to whole blocks. By default max_tokens, or 256, as far as fits."
+        "Canvas size, rounded up to whole blocks. By default max_tokens, or 256, as far as fits. A "
+        "block-causal model's reaches to the end of the context."
     )
     block_length: _Length | None = _flag(
         "Positions unmasked together; 32 by default, or a block-causal model's own."

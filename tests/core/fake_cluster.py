@@ -60,8 +60,9 @@ class FakeCluster:
                 continue
             if worker.inbox:
                 events.append(partial(self._deliver_command, worker))
-            if id in self.router.workers and self.router.workers[id].doubted:
-                events.append(partial(self.router.heard_from, id))
+            view, shared = self.router.workers.get(id), worker.scheduler.shared_pages
+            if view and (view.doubted or view.free.shared != shared):
+                events.append(partial(self.router.heard_from, id, shared))
             if not worker.idle:
                 events.append(partial(self._step, worker))
             for key, (sender, _) in worker.fetches.items():
@@ -92,6 +93,8 @@ class FakeCluster:
             assert view.prefills == prefills.count(False)
             assert view.quarantined is None or view.requests == {view.quarantined}
             free = FreeCapacity(view.free.capacity)
+            free.credit(view.free.shared)
+            assert view.held == sum(req.footprint.tokens for req in reqs)
             for req in reqs:
                 free.take(req.footprint)
             assert capacity_left(view.free) == capacity_left(free)
@@ -142,15 +145,13 @@ class FakeCluster:
             worker.alive = False
 
     def _transfer(self, receiver, key):
-        sender, entries = self.workers[receiver.fetches[key][0]], None
+        sender = self.workers[receiver.fetches[key][0]]
         if sender.alive:
-            step, pages = sender.offers[key]
             try:
-                sender.run_device(step)
-                entries = [sender.kv[row] for row in sender.kv_rows(pages)]
+                sender.run_device(sender.offers[key][0])
             except PoisonedError:
                 self._poisoned(sender)
-        receiver.end_fetch(key, entries)
+        receiver.end_fetch(key, sender if sender.alive else None)
 
     def _poisoned(self, worker):
         worker.alive = False

@@ -28,6 +28,16 @@ def attend_by_blocks(pass_, ids, kv, kv_rows, block):
     return hash((pass_.number, *ids[: pass_.keys]))
 
 
+def attend_by_window(pass_, ids, kv, kv_rows, block, window):
+    """A sliding layer beside `attend_by_blocks`. It touches only the entries that the pass can see."""
+    for position in range(max(pass_.rows[0] - window + 1, 0), pass_.keys):
+        expected = hash((position, block, *ids[: (position // block + 1) * block]))
+        assert kv_rows[position] >= 0
+        if position in pass_.rows:
+            kv[kv_rows[position]] = expected
+        assert kv[kv_rows[position]] == expected
+
+
 def run_pass(pass_, seq, tokens, kv, kv_rows):
     """Update `tokens` and `kv` as a device would, and return a token or -1 for each candidate."""
     prompt_length = len(seq.prompt)

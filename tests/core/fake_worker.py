@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
-from core.fake_model import run_pass
+from core.fake_model import attend_by_window, run_pass
 
 from sangam.core.messages import Fetched
+from sangam.core.request.state import MASKED
 from sangam.core.scheduling.scheduler import Scheduler
-from sangam.core.step import StepResult
+from sangam.core.step import NO_PAGE, StepResult
 from sangam.engine.loop import WorkerLoop
 
 POISON = 99  # a prompt of [POISON, n] kills its worker in pass n
@@ -26,7 +27,7 @@ class FakeWorker:
         self.inbox, self.outbox = deque(), deque()
         self.loop = WorkerLoop(self.scheduler, self, self, self.outbox.extend, overlap)
         self.alive, self.idle = True, True
-        self.kv = defaultdict(int)
+        self.kv, self.window_kv = defaultdict(int), defaultdict(int)
         self.offers, self.fetches = {}, {}
         self._slots, self._launched = {}, 0
         self._queued = deque()
@@ -55,38 +56,55 @@ class FakeWorker:
     def run_device(self, last_step):
         while self._queued and self._queued[0][0] <= last_step:
             _, step, _, result = self._queued.popleft()
-            self._slots |= {seq.slot: (seq, seq.prompt + seq.canvas) for seq in step.new_sequences}
+            for seq in step.new_sequences:
+                self._slots[seq.slot] = seq, seq.prompt + seq.canvas, [*seq.pages], [*seq.window_pages]
+            for slot, *added in step.new_pages:
+                for pages, more in zip(self._slots[slot][2:], added, strict=True):
+                    pages += more
             for slot, pass_ in step.passes.items():
-                seq, tokens = self._slots[slot]
+                seq, tokens, pages, window_pages = self._slots[slot]
                 if seq.prompt[0] == POISON and pass_.number >= seq.prompt[1]:
                     raise PoisonedError
-                result += run_pass(pass_, seq, tokens, self.kv, self.kv_rows(seq.pages))
+                tokens += [MASKED] * (len(pages) * self.capacity.page_size - len(tokens))
+                if sliding := self.capacity.sliding:
+                    ids, rows = [max(token, MASKED) for token in tokens], self.kv_rows(window_pages)
+                    block = seq.decoding.block_length
+                    attend_by_window(pass_, ids, self.window_kv, rows, block, sliding.window)
+                result += run_pass(pass_, seq, tokens, self.kv, self.kv_rows(pages))
 
     def offer(self, hand_offs):
-        for request, attempt, pages, _ in hand_offs:
-            self.offers[request, attempt] = (self._launched + 1, pages)
+        for transfer in hand_offs:
+            self.offers[transfer.request, transfer.attempt] = (self._launched + 1, transfer)
 
     def fetch(self, transfer):
-        self.fetches[transfer.request, transfer.attempt] = (transfer.sender, transfer.pages)
+        self.fetches[transfer.request, transfer.attempt] = (transfer.sender, transfer)
 
     def release(self, request, attempt):
         self.offers.pop((request, attempt), None)
         self.fetches.pop((request, attempt), None)
 
-    def end_fetch(self, key, entries):
-        """`entries` is None if the transfer failed."""
-        _, pages = self.fetches.pop(key)
-        self.kv.update(zip(self.kv_rows(pages), entries or (), strict=False))
-        self.outbox.append(Fetched(*key, succeeded=entries is not None))
+    def end_fetch(self, key, sender):
+        """`sender` is None if the transfer failed."""
+        _, wanted = self.fetches.pop(key)
+        for kv, pages in (("kv", "pages"), ("window_kv", "window_pages")) if sender else ():
+            sources, targets = (self.kv_rows(getattr(end, pages)) for end in (sender.offers[key][1], wanted))
+            for source, target in zip(sources, targets, strict=False):
+                if target >= 0:
+                    assert source >= 0
+                    getattr(self, kv)[target] = getattr(sender, kv)[source]
+        self.outbox.append(Fetched(*key, succeeded=sender is not None))
 
     def check_pages(self):
         scheduler = self.scheduler
         seqs = {*scheduler.sequences.values(), *(seq for passes in scheduler._steps for seq, _ in passes)}
         allocated = [seq for seq in seqs if seq.slot is not None]
-        pages, holders = scheduler.pages, Counter(page for seq in allocated for page in seq.pages)
-        assert sorted([*holders, *pages._blank, *pages._idle]) == list(range(self.capacity.pages))
-        assert all(count == 1 or page in pages._hashes for page, count in holders.items())
-        slots = [seq.slot for seq in allocated] + scheduler._free_slots
+        for pool, name in ((scheduler.kv.pool, "pages"), (scheduler.kv.window_pool, "window_pages")):
+            holders = Counter(page for seq in allocated for page in getattr(seq.table, name))
+            del holders[NO_PAGE]
+            assert sorted([*holders, *pool._blank, *pool._idle]) == list(range(len(pool._references)))
+            assert all(count == 1 or page in pool._hashes for page, count in holders.items())
+            assert pool.shared == holders.total() - len(holders)
+        slots = [seq.slot for seq in allocated] + scheduler.kv._free_slots
         assert sorted(slots) == list(range(self.capacity.slots))
         for _, _, holders, _ in self._queued:
             assert all(seq.slot == slot for seq, slot in holders.items()), "freed under a running step"
@@ -94,14 +112,16 @@ class FakeWorker:
     def check_empty(self):
         scheduler = self.scheduler
         assert scheduler.pages.free == self.capacity.pages
+        assert scheduler.kv.window_pool.free == whole_capacity(self.capacity)[1]
         assert not (scheduler.sequences or len(scheduler.batcher) or self.offers or self.fetches)
         assert scheduler.batcher.deficit == 0
-        assert capacity_left(scheduler._free_capacity) == whole_capacity(self.capacity)
+        assert capacity_left(scheduler.kv._free_capacity) == whole_capacity(self.capacity)
 
 
 def capacity_left(free):
-    return free.tokens, free.slots, free.decode_rows
+    return free.tokens, free.window_pages, free.slots, free.decode_rows
 
 
 def whole_capacity(capacity):
-    return capacity.pages * capacity.page_size, capacity.slots, capacity.decode_rows
+    window_pages = capacity.sliding.pages if capacity.sliding else 0
+    return capacity.pages * capacity.page_size, window_pages, capacity.slots, capacity.decode_rows

@@ -69,4 +69,5 @@ def capacities(draw):
         slots=draw(st.sampled_from([4, 2, 1])),
         token_budget=draw(st.sampled_from([16, 1, 5, 64])),
         max_length=MAX_LENGTH,
+        chunked=draw(st.booleans()),
     )

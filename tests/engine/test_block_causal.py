@@ -156,6 +156,42 @@ def test_options_give_the_same_reply_with_and_without_the_cache(folder, device):
     assert list(map(trace, cached)) == list(map(trace, uncached))
 
 
+def test_a_request_that_gives_way_resumes_with_the_same_reply(tmp_path, device):
+    folder = write_tiny(tmp_path, "fast-dllm")
+    roomy, tight = (
+        Engine(folder, device, overlap=True, **SMALL, kv_cache_tokens=size) for size in (2048, 192)
+    )
+    options = {"temperature": 1.0, "seed": 1, "repetition_penalty": 1.2, "logprobs": 0}
+    requests = [request(roomy, TEXT[start:40], 70, **options) for start in (0, 1, 1, 9)]
+    assert list(map(trace, tight.run(requests))) == list(map(trace, roomy.run(requests)))
+    assert tight.preemptions and not roomy.preemptions
+
+
+@pytest.mark.parametrize(
+    ("fields", "cap", "most_scored", "max_tokens"),
+    [
+        ({}, None, None, 2**18 - 10),
+        ({"max_tokens": 5000}, None, None, 5000),
+        ({"max_tokens": 10**9}, None, None, 2**18 - 10),
+        ({"min_tokens": 5000}, None, None, 2**18 - 10),
+        ({"gen_length": 30}, None, 9, 30),
+        ({"max_tokens": 5000}, 62, None, 62),
+        ({}, 62, None, 62),
+        ({"steps": 64}, None, None, 258),  # they are spread over the usual canvas
+        ({}, None, 700, 700),
+        ({"min_tokens": 90}, None, 50, 90),
+        ({"max_tokens": 5000}, None, 3000, 3000),
+        ({"max_tokens": 500}, None, 50, 500),  # to be refused, and not cut
+        ({"block_length": 4096}, None, None, 2**18 - 10),
+        ({"block_length": 5000}, None, None, 4990),  # two such blocks would not fit a step
+    ],
+)
+def test_a_reply_may_be_as_long_as_the_other_limits_allow(fields, cap, most_scored, max_tokens):
+    limits = Limits(max_length=2**18, max_default_gen_length=cap, stop_ids=(), causal_block=4)
+    [decoding] = resolve(SamplingParams(**fields), 10, limits, most_scored=most_scored)
+    assert decoding.max_tokens == max_tokens <= decoding.gen_length <= 2**18 - 10
+
+
 @pytest.mark.parametrize(("length", "canvas"), [(8, 12), (9, 11), (11, 13), (250, 6)])
 def test_the_canvas_ends_on_a_block_edge(length, canvas):
     limits = Limits(max_length=256, max_default_gen_length=256, stop_ids=(), causal_block=4)

@@ -17,7 +17,7 @@ from sangam.text.vocabulary import load_vocabulary
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
-PLAIN = {"Step", "NewSequence", "Pass", "Commit", "Decoding", "range", "StepResult", "TokenScore"}
+PLAIN = {"Step", "NewSequence", "NewPages", "Pass", "Commit", "Decoding", "range", "StepResult", "TokenScore"}
 
 
 class OnlyPlainData(pickle.Unpickler):

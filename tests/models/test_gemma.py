@@ -50,7 +50,7 @@ def step(engine, runs):
         passes[slot] = Pass(0, True, range(first, keys), keys, offsets, Commit())
         passes[slot].open_from, passes[slot].conditioned = len(ids) if canvas else None, conditioned
         pages = list(range(slot * most, (slot + 1) * most))[::-1]
-        sequences.append(NewSequence(slot, pages, Decoding(1, 1, 1, causal=True), ids, canvas))
+        sequences.append(NewSequence(slot, pages, Decoding(1, 1, 1, causal=True), ids, canvas, 0, pages))
     model, seen = engine.loaded.runner.model, []
 
     def record(*arguments):

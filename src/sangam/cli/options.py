@@ -31,7 +31,7 @@ def model_options(without: Collection[str] = ()) -> Callable[[click.Command], cl
     """Give a command a flag for each keyword argument of `LLM`."""
     sampling = [item for item in fields(SamplingParams) if item.metadata["flag"]]
     options = [_option(item) for item in (*fields(Settings), *sampling) if item.name not in without]
-    canvas = "The largest canvas that max_tokens alone can ask for: 1024, or 256 for demo."
+    canvas = "The largest canvas without gen_length: 1024, 256 for demo, and any for a block-causal model."
     return add_options(*options, click.Option(["--max-default-gen-length"], type=int, help=canvas))
 
 

@@ -27,7 +27,7 @@ from sangam.core.errors import (
     RequestTimeoutError,
     UnavailableError,
 )
-from sangam.core.messages import Assign, Command, Fetched, Passed, Started, Stepped
+from sangam.core.messages import Assign, Command, Fetched, Passed, Preempted, Started, Stepped
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.state import RequestState
 from sangam.core.routing.controller import make_router
@@ -116,8 +116,14 @@ class Cluster:
             logger.info("Workers can join at %s:%d", settings.cluster_host, port)
         elif settings.cluster_port:
             logger.warning("No worker can join on --cluster-port, because there is no --cluster-token")
-        if self.max_length < self._checkpoint.max_model_len:
-            logger.warning("The KV pool limits a request to %d tokens (--kv-cache-tokens)", self.max_length)
+        if self.max_length < (own := self._checkpoint.max_model_len):
+            cause = (
+                "--kv-cache-tokens" if settings.kv_cache_tokens else f"memory is short of the model's {own}"
+            )
+            logger.warning("The KV pool limits a request to %d tokens (%s)", self.max_length, cause)
+        # A later worker must hold this context, and may not choose its own by its memory.
+        welcome = self._members.welcome
+        welcome.settings = replace(welcome.settings, max_model_len=self.max_length)
 
     async def close(self) -> None:
         self._serving = False
@@ -235,10 +241,10 @@ class Cluster:
             case Stepped():
                 self._activity.stepped(member, message)
                 self._controller.stepped(message, time.monotonic())
-            case Started() | Fetched():
+            case Started() | Fetched() | Preempted():
                 self._router.report(member.id, message)
             case Heartbeat():
-                self._router.heard_from(member.id)
+                self._router.heard_from(member.id, message.shared_pages)
             case Linked() if message.sender in self._router.workers:
                 self._links.record(member.id, message)
             case Ready():

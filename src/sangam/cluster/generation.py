@@ -34,6 +34,7 @@ class Generation:
         self._commit_passes: list[int] = []
         self._scores: dict[int, TokenScore] = {}  # by offset, until delivered
         self._drafts = drafts
+        self._begun = False
         self._delivered = 0
         self._error: Exception | None = None
         self._changed = asyncio.Event()
@@ -42,8 +43,8 @@ class Generation:
     def advance(self, passed: Passed) -> bool:
         """Take in the state's latest pass, and say whether the reply is complete."""
         state = self.state
-        if state.passes <= 1:
-            self.cached_tokens = max(self.cached_tokens, passed.reused)
+        if not self._begun:  # a replay would find the request's own pages
+            self._begun, self.cached_tokens = True, passed.reused
         if passed.scores:
             scored = zip(passed.offsets, passed.scores, strict=True)
             self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))

@@ -82,6 +82,7 @@ class Heartbeat:
     free_pages: int
     received: int = 0  # messages that it has read and passed on
     compiling_s: float = 0.0  # spent so far on the grammar in hand
+    shared_pages: tuple[int, int] = (0, 0)
 
 
 @dataclass

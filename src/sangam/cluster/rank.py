@@ -78,6 +78,7 @@ class Rank:
             group=group,
         )
         self.runner = self.loaded.runner
+        sliding = setup.checkpoint.spec.sliding
         self.transfers = TransferEndpoint(
             self.runner.slots.kv.pool,
             self.runner.model.kernels,
@@ -86,6 +87,7 @@ class Rank:
             settings.worker_timeout,
             report,
             settings.kv_transport,
+            (self.runner.slots.kv_groups[1].pool, sliding.layers) if sliding else None,
         )
 
     def ready(self) -> RankReady:

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from sangam.cluster.messages import Welcome
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
-from sangam.models.checkpoint import Checkpoint, MergedAdapter
+from sangam.models.checkpoint import Checkpoint, MergedAdapter, default_max_model_len
 from sangam.models.config import read_config, spec_from_config
 from sangam.models.hub import download_description
 from sangam.models.locations import (
@@ -38,7 +38,6 @@ def make_welcome(settings: Settings, checkpoint: Checkpoint, vocabulary: Vocabul
             settings,
             model=model,
             tokenizer=tokenizer,
-            max_model_len=checkpoint.max_model_len,
             cluster_token=None,
         ),
         token_limit=vocabulary.token_limit,
@@ -76,11 +75,10 @@ def open_served_checkpoint(
         merged = MergedAdapter(_same_adapter(source, spec), settings.model, spec)
         spec = merged.adapter.merged_spec(spec)
     adapters = zip(settings.adapters, welcome.adapters, strict=True)
-    assert settings.max_model_len is not None
     checkpoint = Checkpoint(
         folder.resolve(),
         spec,
-        settings.max_model_len,
+        settings.max_model_len or default_max_model_len(spec),
         commit,
         welcome.stop_ids,
         _tokenizer_of(welcome, own_tokenizer),

@@ -85,7 +85,7 @@ class Worker:
         builder = PassBuilder(checkpoint.spec.shifted, settings.forced_commits)
         methods = Methods(loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
         self._scheduler = Scheduler(loaded.capacity, builder, settings.ordering == "fewest-blocks", methods)
-        self._free_pages = loaded.capacity.pages
+        self._pages_told = loaded.capacity.pages, self._scheduler.shared_pages
         self._loop = WorkerLoop(self._scheduler, ranks, ranks, self._report, pool.is_cuda, time.monotonic)
         loaded.grammars.prepare()
         self._grammars = ReceivedGrammars()
@@ -127,13 +127,13 @@ class Worker:
             logger.info("%s", text)
 
     def _heartbeat(self) -> Heartbeat:
-        loop, free_pages = self._loop, self._scheduler.pages.free
+        loop, free, shared = self._loop, self._scheduler.pages.free, self._scheduler.shared_pages
         busy = loop.busy or not loop.commands.empty()  # a loop that takes no commands is stuck, not idle
-        return Heartbeat(loop.steps, busy, free_pages, self._uplink.received, self._commands.seconds)
+        return Heartbeat(loop.steps, busy, free, self._uplink.received, self._commands.seconds, shared)
 
     def _report(self, reports: Sequence[Report | Stepped]) -> None:
-        if self._scheduler.pages.free != self._free_pages:
-            self._free_pages = self._scheduler.pages.free
+        if (pages := (self._scheduler.pages.free, self._scheduler.shared_pages)) != self._pages_told:
+            self._pages_told = pages
             self._uplink.send([self._heartbeat(), *reports])
         elif reports:
             self._uplink.send(reports)

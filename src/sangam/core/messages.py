@@ -108,7 +108,15 @@ class Fetched:
     succeeded: bool
 
 
-Report = Started | Passed | Fetched
+@dataclass(slots=True)
+class Preempted:
+    """The worker's pool has run out, and this request gives way. It only waits for its `Release`."""
+
+    request: int
+    attempt: int
+
+
+Report = Started | Passed | Fetched | Preempted
 
 
 @dataclass(slots=True)

@@ -20,6 +20,7 @@ ReasoningParser = Literal[
 ]
 TokenBudget = int | Literal["auto"] | None
 LARGEST_AUTO_BUDGET = 8192
+MAX_MODEL_LEN = 2**20
 TOKEN_VARIABLE = "SANGAM_CLUSTER_TOKEN"
 
 
@@ -62,7 +63,10 @@ class Settings:
     )
     enable_lora: bool = _setting(False, "Accepted as in vLLM, and not needed.")
     max_model_len: int | None = _setting(
-        None, "Most tokens of prompt plus canvas. By default the model's limit, at most 4096.", (2, 2**17)
+        None,
+        "Most tokens of prompt plus canvas. By default the model's limit: as far as memory allows for a "
+        "block-causal model, and at most 4096 for any other.",
+        (2, MAX_MODEL_LEN),
     )
     token_budget: TokenBudget = _setting(
         None,

@@ -1,7 +1,8 @@
 """What the Scheduler gives the runner for one step, and what it gets back.
 
 Both are plain data that can be pickled, like vLLM's SchedulerOutput and ModelRunnerOutput. A request's
-tokens and pages are sent once, with its first pass. From then on, its slot stands for them.
+tokens and pages are sent once, with its first pass. From then on, its slot stands for them,
+and only the pages that it takes later are sent.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from sangam.core.request.passes import Pass
 # In a result's `tokens`, fills a pass that committed nothing because a masked candidate had NaN or infinite
 # logits. It travels with the tokens, so noticing it costs no copy from the device.
 NOT_FINITE = -2
+NO_PAGE = -1  # in a list of pages by position, stands for one that is not held or not wanted
 
 
 @dataclass(slots=True)
@@ -26,19 +28,32 @@ class NewSequence:
     prompt: list[int]
     canvas: list[int]
     settled: int = 0  # as in RequestState
+    window_pages: Sequence[int] = ()  # in the pool of the sliding layers
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.canvas)
 
 
+class NewPages(NamedTuple):
+    """Pages that follow those that a slot has so far. Their positions begin as masks."""
+
+    slot: int
+    pages: list[int]
+    window_pages: list[int]
+
+
 class KVTransfer(NamedTuple):
-    """One worker's end of a hand-off: the pages that it sends, or that it fills from the worker `sender`."""
+    """One worker's end of a hand-off: the pages that it sends, or that it fills from the worker `sender`.
+
+    Each list goes by position, and begins with NO_PAGE for any that this end does not have or does not need.
+    """
 
     request: int
     attempt: int
     pages: list[int]
     sender: int | None = None
+    window_pages: Sequence[int] = ()
 
 
 class Step(NamedTuple):
@@ -48,6 +63,7 @@ class Step(NamedTuple):
     new_sequences: Sequence[NewSequence]
     requests: Sequence[int] = ()  # the request of each pass, for accounting
     hand_offs: Sequence[KVTransfer] = ()  # the prefills whose KV another worker will fetch
+    new_pages: Sequence[NewPages] = ()
 
 
 class Pick(NamedTuple):

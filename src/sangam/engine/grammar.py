@@ -33,6 +33,7 @@ class GrammarMatcher:
     def look_ahead(self, pass_: Pass) -> None:
         """Work out what the grammar forces or allows at the start of the pass's candidates."""
         matcher = self._matcher
+        self.canvas += [MASKED] * (pass_.candidates[-1] + 1 - len(self.canvas))  # it may have grown
         self._forced = [] if matcher.is_stopped() else matcher.compute_ff_tokens()[: len(pass_.candidates)]
         if not self._forced:
             self._allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0

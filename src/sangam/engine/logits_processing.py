@@ -153,7 +153,8 @@ class ProcessedPass:
             proposals = (torch.cat(part).tolist() for part in zip(*self._proposals, strict=True))
             tokens[own] = matcher.accept(self._pass, *proposals)
             # The device committed by its own rule, which the grammar has just overruled.
-            self._processor.slots.write_tokens(seq.slot, len(seq.prompt), matcher.canvas)
+            low, high = self._pass.candidates[0], self._pass.candidates[-1] + 1
+            self._processor.slots.write_tokens(seq.slot, len(seq.prompt) + low, matcher.canvas[low:high])
             if tokens[self._first] < 0:
                 failures[seq.slot] = matcher.failure()
         if self._scores:

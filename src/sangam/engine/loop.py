@@ -93,7 +93,8 @@ class WorkerLoop:
         step = self._scheduler.schedule()
         hand_offs = step.hand_offs if step else ()
         after_kv = self._transfers.offer(hand_offs) if hand_offs else None
-        self._report([Started(transfer.request, transfer.attempt) for transfer in hand_offs])
+        started = [Started(transfer.request, transfer.attempt) for transfer in hand_offs]
+        self._report([*started, *self._scheduler.take_preempted()])
         return (step, self._runner.launch(step, after_kv)) if step else None
 
     def _finish(self, step: Step, pending: PendingResult) -> None:

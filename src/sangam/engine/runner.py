@@ -86,6 +86,7 @@ class Runner:
     def launch(self, step: Step, after_kv: Callable[[int], None] | None = None) -> PendingResult:
         """Queue a step. `after_kv(layer)` is called once the KV writes up to that layer are queued."""
         self.slots.add(step.new_sequences)
+        self.slots.grow(step.new_pages)
         self.slots.write_queries(step)
         rows = sum(len(pass_.rows) for pass_ in step.passes.values())
         candidates = sum(len(pass_.candidates) for pass_ in step.passes.values())
@@ -126,7 +127,7 @@ class Runner:
     def warm_up(self, graphs: bool, progress: Callable[[str], None]) -> None:
         """Compile every kernel and capture the graphs, so that no request waits for either."""
         progress("warming up the kernels")
-        longest = self._capacity.max_length if self._choice.is_cuda else 2
+        longest = self._capacity.prefill_rows if self._choice.is_cuda else 2
         for adapter in (0, 1) if self._adapted else (0,):
             self.launch(self._example(longest, replace(_ONE_TOKEN, adapter=adapter))).wait()
         if not self._choice.is_cuda:
@@ -160,7 +161,9 @@ class Runner:
         """A prefill in the first slot and pages, which no request holds yet."""
         state = RequestState.begin([0] * (length - 1), decoding)
         pages = list(range(self._capacity.pages_for(length)))
-        seq = NewSequence(0, pages, decoding, state.prompt, state.canvas)
+        sliding = self._capacity.sliding
+        window_pages = [page % sliding.pages for page in pages] if sliding else []
+        seq = NewSequence(0, pages, decoding, state.prompt, state.canvas, window_pages=window_pages)
         return Step({0: PassBuilder(self.model.spec.shifted).next_pass(state)}, [seq])
 
     def _run_trunk(self, inputs: TrunkInputs) -> None:

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from sangam.core.request.state import MASKED
 from sangam.core.scheduling.capacity import Capacity
-from sangam.core.step import NewSequence, Step
+from sangam.core.step import NewPages, NewSequence, Step
 from sangam.engine.packing import Array, staged, to_device
 from sangam.kernels.attention.tables import PagedKV
+
+_NO_ROWS = np.zeros(0, np.int32)
 
 
 class SlotTables:
@@ -25,25 +27,33 @@ class SlotTables:
 
         self.stride = capacity.max_length
         self.always_masked = capacity.slots * self.stride  # an index of `tokens` that belongs to no slot
-        self.tokens = table(self.always_masked + 1).fill_(MASKED)
-        page_table = table(capacity.slots, capacity.pages_for(capacity.max_length))
-        self.kv_groups = [PagedKV(pool, page_table) for pool in pools]
+        # A slot's row is written as far as its pages reach. On a CPU, the rest takes no memory.
+        self.tokens = torch.empty(self.always_masked + 1, dtype=torch.int32, device=pools[0].device)
+        self.tokens[:: self.stride] = MASKED
+        most_pages = capacity.pages_for(capacity.max_length)
+        self.kv_groups = [PagedKV(pool, table(capacity.slots, most_pages)) for pool in pools]
         self.kv = self.kv_groups[0]  # of the layers that see every key
         self.positions = np.arange(self.stride, dtype=np.int32)  # a slice of this is cheaper than an arange
         # On the host, by slot:
         self.sequences: dict[int, NewSequence] = {}  # as they arrived: only `tokens` has the later commits
         self.kv_rows: dict[int, Array] = {}  # the pool row of each position
-        self.window_rows = self.kv_rows  # the same in the pool of the sliding layers
+        self.window_rows: dict[int, Array] = {}  # the same in the pool of the sliding layers
 
     def add(self, sequences: Iterable[NewSequence]) -> None:
-        """Queue the copy of each new request's tokens and page table into its slot."""
-        size = self.kv.page_size
+        """Queue the copy of each new request's tokens and page tables into its slot."""
         for seq in sequences:
-            self.write_tokens(seq.slot, 0, seq.prompt + seq.canvas)
-            with staged(self.kv.page_table[seq.slot, : len(seq.pages)]) as pages:
-                pages[:] = seq.pages
             self.sequences[seq.slot] = seq
-            self.kv_rows[seq.slot] = np.add.outer(pages * size, np.arange(size, dtype=np.int32)).ravel()
+            self.kv_rows[seq.slot] = self.window_rows[seq.slot] = _NO_ROWS
+            self._append(seq.slot, seq.pages, seq.window_pages)
+            tokens = seq.prompt + seq.canvas
+            masks = min(len(self.kv_rows[seq.slot]), self.stride) - len(tokens)
+            self.write_tokens(seq.slot, 0, tokens + [MASKED] * masks)
+
+    def grow(self, new_pages: Iterable[NewPages]) -> None:
+        for slot, pages, window_pages in new_pages:
+            start = len(self.kv_rows[slot])
+            self._append(slot, pages, window_pages)
+            self.tokens[slot * self.stride :][start : min(len(self.kv_rows[slot]), self.stride)].fill_(MASKED)
 
     def write_queries(self, step: Step) -> None:
         """Queue one copy of all the tokens that the step's passes bring with them."""
@@ -62,3 +72,14 @@ class SlotTables:
         start = slot * self.stride + position
         with staged(self.tokens[start : start + len(tokens)]) as host:
             host[:] = tokens
+
+    def _append(self, slot: int, *pages: Sequence[int]) -> None:
+        """Add to the slot's page table in each pool. Page 0 stands in for those that no row will see."""
+        size = self.kv.page_size
+        for kv, rows, added in zip(self.kv_groups, (self.kv_rows, self.window_rows), pages, strict=False):
+            if added:
+                first = len(rows[slot]) // size
+                with staged(kv.page_table[slot, first : first + len(added)]) as host:
+                    np.maximum(added, 0, out=host)
+                new_rows = np.add.outer(host * size, np.arange(size, dtype=np.int32)).ravel()
+                rows[slot] = np.concatenate((rows[slot], new_rows)) if first else new_rows

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
 from sangam.core.errors import ConfigError
 from sangam.core.layout import Role
-from sangam.core.scheduling.capacity import Capacity
-from sangam.core.scheduling.sizing import fit_capacity
+from sangam.core.scheduling.capacity import Capacity, WindowPool
+from sangam.core.scheduling.sizing import SlidingLayers, fit_capacity
 from sangam.core.settings import Settings
 from sangam.engine.memory import measure_memory
 from sangam.engine.runner import Runner
@@ -17,12 +17,12 @@ from sangam.kernels.backend import Kernels
 from sangam.kernels.select import select_kernels
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.collectives import RankGroup
-from sangam.models.gemma.transformer import GemmaTransformer, table_bytes
+from sangam.models.gemma.transformer import GemmaTransformer, signal_bytes
 from sangam.models.lora.merging import open_reader
 from sangam.models.lora.stacks import AdapterWeights
 from sangam.models.quantization.choice import choose_formats
 from sangam.models.sharding import shard_of
-from sangam.models.spec import ModelSpec
+from sangam.models.spec import KVGroup, ModelSpec
 from sangam.models.transformer import Transformer
 from sangam.models.weights import META, Weights
 from sangam.models.workspace import activation_bytes
@@ -66,8 +66,8 @@ def load(
     if planned:
         memory = memory.take(planned.nbytes, "the adapters", "give fewer --lora-modules")
     if spec.gemma:
-        size = table_bytes(spec, settings.max_num_seqs, checkpoint.max_model_len, dtype)
-        memory = memory.take(size, "self-conditioning and RoPE", "lower --max-num-seqs or --max-model-len")
+        size = signal_bytes(spec, settings.max_num_seqs, dtype)
+        memory = memory.take(size, "self-conditioning", "lower --max-num-seqs")
     capacity = fit_capacity(
         settings,
         role,
@@ -77,18 +77,22 @@ def load(
             activation_bytes(spec, rows, dtype, sharded=group is not None)
             + (planned.step_bytes(rows) if planned else 0)
         ),
-        kv_token_bytes=sum(one.token_size for one in spec.kv_groups) * dtype.itemsize,
-        most_tokens=_MAX_POOL_ROWS // max(one.token_size // one.head_size for one in spec.kv_groups),
+        kv_token_bytes=spec.kv_groups[0].token_size * dtype.itemsize,
+        most_tokens=_most_tokens(spec.kv_groups[0]),
+        chunked=spec.causal_block is not None,
+        position_bytes=_position_bytes(spec, settings, dtype),
+        sliding=_sliding_layers(spec, dtype),
     )
     if group is not None:
-        capacity = replace(
-            capacity, pages=group.minimum(capacity.pages), max_length=group.minimum(capacity.max_length)
-        )
+        capacity = _smallest(capacity, group)
 
     try:
         weights = Weights(checkpoint.spec, dtype, device, formats, rank, ranks)
         # The pool is claimed first: loading takes long enough for another process to take the memory.
-        shapes = [one.pool_shape(capacity.pages, settings.page_size) for one in spec.kv_groups]
+        sizes = capacity.pages, capacity.sliding.pages if capacity.sliding else 0
+        shapes = [
+            one.pool_shape(n, settings.page_size) for one, n in zip(spec.kv_groups, sizes, strict=False)
+        ]
         kernels = kernels or select_kernels(spec.heads, spec.kv_heads, spec.head_size, dtype, device)
         # Triton kernels read whole tiles, so unwritten KV must be finite. On a CPU, untouched pages are free.
         allocate = torch.zeros if kernels.capturable else torch.empty
@@ -118,6 +122,32 @@ def load(
         ) from None
     progress(f"warmed up in {time.monotonic() - loaded_at:.1f} s")
     return Loaded(runner, capacity, weights, grammars)
+
+
+def _most_tokens(layers: KVGroup) -> int:
+    return _MAX_POOL_ROWS // (layers.token_size // layers.head_size)
+
+
+def _position_bytes(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> int:
+    """For each position of the context: every slot's token and share of a page number, and RoPE's angles."""
+    pages = -(-len(spec.kv_groups) * settings.max_num_seqs // settings.page_size)
+    angles = sum(one.head_size for one in spec.kv_groups) - spec.unrotated_size
+    return 4 * (settings.max_num_seqs + pages) + angles * (4 if spec.rope_in_float32 else dtype.itemsize)
+
+
+def _sliding_layers(spec: ModelSpec, dtype: torch.dtype) -> SlidingLayers | None:
+    if (layers := spec.sliding) is None:
+        return None
+    assert layers.window and spec.block_length
+    token_bytes = layers.token_size * dtype.itemsize
+    return SlidingLayers(layers.window, spec.block_length, token_bytes, _most_tokens(layers))
+
+
+def _smallest(capacity: Capacity, group: RankGroup) -> Capacity:
+    """What every rank can hold."""
+    sliding = capacity.sliding and WindowPool(*map(group.minimum, astuple(capacity.sliding)))
+    pages, max_length = group.minimum(capacity.pages), group.minimum(capacity.max_length)
+    return replace(capacity, pages=pages, max_length=max_length, sliding=sliding)
 
 
 def open_device(name: str) -> torch.device:

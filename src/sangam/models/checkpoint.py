@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sangam.core.errors import ConfigError
-from sangam.core.settings import Settings
+from sangam.core.settings import MAX_MODEL_LEN, Settings
 from sangam.models.config import read_config, spec_from_config
 from sangam.models.families import FAMILIES
 from sangam.models.family import Family
@@ -147,8 +147,13 @@ def _check_flags(settings: Settings, spec: ModelSpec) -> None:
         )
 
 
+def default_max_model_len(spec: ModelSpec) -> int:
+    """A worker may lower a block-causal model's to fit its memory."""
+    return min(spec.max_positions, DEFAULT_MAX_MODEL_LEN if spec.causal_block is None else MAX_MODEL_LEN)
+
+
 def _max_model_len(settings: Settings, spec: ModelSpec, warn: bool) -> int:
-    max_model_len = settings.max_model_len or min(spec.max_positions, DEFAULT_MAX_MODEL_LEN)
+    max_model_len = settings.max_model_len or default_max_model_len(spec)
     trained = min(spec.max_positions, FAMILIES[spec.architecture].trained_length or spec.max_positions)
     if warn and max_model_len > trained:
         logger.warning(

@@ -8,11 +8,13 @@ from typing import Any
 from sangam.core.errors import RequestError, UnknownModelError
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.state import MASKED
+from sangam.core.scheduling.capacity import WIDEST_CAUSAL_PASS
 from sangam.params import SamplingParams
 from sangam.prepare.methods import ModelMethod, method_fields
 from sangam.text.checks import quote
 
 DEFAULT_MAX_TOKENS = 256
+MAX_DEFAULT_GEN_LENGTH = 1024  # under full attention, where every mask costs time
 DEFAULT_BLOCK_LENGTH = 32
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that the seeds of a request's choices all differ
@@ -24,7 +26,7 @@ class Limits:
     """What a running model allows."""
 
     max_length: int  # of prompt plus canvas
-    max_default_gen_length: int
+    max_default_gen_length: int | None  # None is no limit
     stop_ids: tuple[int, ...]
     token_limit: int = 2**31
     shifted: bool = False
@@ -45,10 +47,12 @@ def resolve(
     *,
     suffix: Sequence[int] = (),
     infill: Sequence[int] = (),
+    most_scored: int | None = None,
 ) -> list[Decoding]:
     """How each of the `n` replies to one prompt is decoded. `params` has the server's defaults in it.
 
-    `infill` is the canvas to fill: token ids, and MASKED in the gaps.
+    `infill` is the canvas to fill: token ids, and MASKED in the gaps. A block-causal reply shrinks to
+    `most_scored` tokens if need be, so that its `logprobs` stay within their limit.
     """
     if prompt_length == 0:
         raise RequestError("the prompt is empty", prompt_param)
@@ -62,7 +66,12 @@ def resolve(
     lead = causal.get("lead", 0)
     max_tokens = params.max_completion_tokens or params.max_tokens
     stop_ids = (*(() if params.ignore_eos else limits.stop_ids), *(params.stop_token_ids or ()))
-    room = limits.max_length - prompt_length - len(suffix)
+    max_length = limits.max_length
+    if limits.causal_block is not None:
+        max_tokens = _causal_max_tokens(params, max_tokens, max_length, most_scored)
+        if 2 * block > WIDEST_CAUSAL_PASS:  # a pass runs up to two blocks, and cannot be cut
+            max_length = min(max_length, WIDEST_CAUSAL_PASS)
+    room = max_length - prompt_length - len(suffix)
     if infill:
         gaps = [offset for offset, token in enumerate(infill) if token == MASKED]
         max_tokens = gaps[max_tokens] if max_tokens and max_tokens < len(gaps) else None
@@ -74,10 +83,10 @@ def resolve(
     if canvas > room:
         least = unit - lead
         at_fault = "gen_length" if room >= least else "block_length" if room >= DEFAULT_BLOCK_LENGTH else None
-        at_fault = None if infill else at_fault
+        at_fault = None if infill else "block_length" if max_length < limits.max_length else at_fault
         raise RequestError(
             f"the request is too long: a prompt of {prompt_length + len(suffix)} tokens and a canvas of "
-            f"{canvas} exceed the maximum context length of {limits.max_length} tokens; "
+            f"{canvas} exceed the maximum context length of {max_length} tokens; "
             + (f"lower `{at_fault}`" if at_fault else "shorten the prompt"),
             at_fault or prompt_param,
             "context_length_exceeded",
@@ -123,28 +132,43 @@ def _adapter_number(name: str | None, limits: Limits) -> int:
     return 0
 
 
+def _causal_max_tokens(
+    params: SamplingParams, max_tokens: int | None, max_length: int, most_scored: int | None
+) -> int | None:
+    """Without a length, a reply may run to the context's end. But `steps` needs a canvas to spread over."""
+    if params.gen_length is not None:
+        return max_tokens
+    if most_scored is not None:
+        least = max(MAX_DEFAULT_GEN_LENGTH if max_tokens else 1, params.min_tokens or 0)
+        max_length = min(max_length, max(most_scored, least))
+    if max_tokens is None and params.steps is not None and max_length >= DEFAULT_MAX_TOKENS:
+        return None
+    return min(max_tokens or max_length, max_length)
+
+
 def _canvas_size(
     params: SamplingParams, max_tokens: int | None, unit: int, lead: int, room: int, limits: Limits
 ) -> int:
     """With the `lead` tokens before it, the canvas is a multiple of `unit`."""
     wanted = -(-((params.gen_length or max_tokens or DEFAULT_MAX_TOKENS) + lead) // unit)
     if params.gen_length is None:
-        allowed = (limits.max_default_gen_length + lead + (unit - 1 if lead else 0)) // unit
+        allowed = ((limits.max_default_gen_length or room) + lead + (unit - 1 if lead else 0)) // unit
         wanted = max(1, min(wanted, allowed, (room + lead) // unit))
     return wanted * unit - lead
 
 
 def _block_causal(params: SamplingParams, prompt_length: int, block: int, limits: Limits) -> dict[str, Any]:
-    """The fields of `Decoding` that such a model sets. Lossy caches would save it nothing."""
+    """The fields of `Decoding` that such a model sets. Its cache is exact, so every `cache` is the same."""
     if limits.causal_block is None:
         return {"cache_salt": None}
     if block != 1 and not limits.has_mask:
         raise RequestError("`block_length` must be 1, since this model has no mask token", "block_length")
+    shares = limits.prefix_caching and params.cache != "none"
     return {
         "causal": True,
         "lead": prompt_length % block,
         "sub_block": limits.sub_block if params.steps is None else None,
-        "cache_salt": (params.cache_salt or "") if limits.prefix_caching else None,
+        "cache_salt": (params.cache_salt or "") if shares else None,
         "suffix_window": None,
         "reuse_prompt": False,
     }

@@ -98,6 +98,8 @@ class Preparer:
             suffix = await self._encoder.encode_suffix(params.suffix, self._limits.max_length)
             prompts = [prompt or self._encoder.start_of_text() for prompt in prompts]
 
+        scored = len(prompts) * (params.n or 1) * (params.logprobs or 0)
+        most = MAX_ALTERNATIVES // scored if at_once and scored else None
         choices = []
         for token_ids, echo in zip(prompts, echoes, strict=True):
             start = token_ids.index(MASKED) if request.form == "infill" else len(token_ids)
@@ -113,7 +115,7 @@ class Preparer:
                     reasoning,
                 )
                 for decoding in resolve(
-                    params, start, self._limits, request.form, suffix=suffix, infill=infill
+                    params, start, self._limits, request.form, suffix=suffix, infill=infill, most_scored=most
                 )
             ]
         return choices

@@ -167,5 +167,10 @@ class _ClusterCollector(Collector):
             "sangam_replays", "Turns begun again after a fault.", router.replays if router else 0
         )
         yield CounterMetricFamily(
+            "sangam_preemptions",
+            "Requests that gave way, to resume later, because a KV pool had run out.",
+            router.preemptions if router else 0,
+        )
+        yield CounterMetricFamily(
             "sangam_role_changes", "Changes of a worker's role.", router.role_changes if router else 0
         )

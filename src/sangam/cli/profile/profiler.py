@@ -112,7 +112,7 @@ def _serve_flags(settings: Settings) -> tuple[str, ...]:
 
 def _time_phases(loaded: Loaded, seconds: float) -> list[Sample]:
     rng = random.Random(0)
-    ids = rng.choices(range(loaded.runner.model.spec.vocab_size), k=2 * loaded.capacity.max_length)
+    ids = rng.choices(range(loaded.runner.model.spec.vocab_size), k=2 * loaded.capacity.prefill_rows)
     clock = _Clock(loaded.runner.slots.kv.pool.is_cuda)
     gc.freeze()  # as a worker does
     deadline, runs = time.perf_counter(), []
@@ -202,7 +202,7 @@ class _PhaseRun:
                 self._add_request(fetched=False)
 
     def _add_request(self, fetched: bool) -> None:
-        rng, longest = self._rng, self._capacity.max_length
+        rng, longest = self._rng, self._capacity.prefill_rows
         length = max(int(longest * rng.uniform(*self._phase.lengths)), USUAL_BLOCK + 1)
         canvas = max(int(length * rng.uniform(0.1, 0.6)) // USUAL_BLOCK, 1) * USUAL_BLOCK
         start = rng.randrange(longest)

@@ -2,7 +2,7 @@
 
 import contextlib
 import queue
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -14,10 +14,11 @@ _BUFFERS = 3  # a peer that has stopped holds one until its link times out
 class Buffers:
     """The buffers of one direction, each allocated when it is first needed."""
 
-    def __init__(self, pool: Tensor) -> None:
-        self._pool = pool
-        self._page = pool[0, :, 0].numel()
-        self.pages = max(BUFFER_BYTES // (self._page * pool.itemsize), 1)  # counting each layer's apart
+    def __init__(self, pools: Sequence[Tensor]) -> None:
+        self._pool = pools[0]
+        page_sizes = [pool[0, :, 0].numel() for pool in pools]
+        self._size = max(BUFFER_BYTES // self._pool.itemsize, *page_sizes)
+        self.pages = [self._size // size for size in page_sizes]  # of each pool, counting each layer's apart
         self._free: queue.LifoQueue[Tensor | None] = queue.LifoQueue()
         for _ in range(_BUFFERS):
             self._free.put(None)
@@ -27,7 +28,7 @@ class Buffers:
         """The borrower's work on the buffer must have finished when it gives it back."""
         buffer, reusable = self._free.get(), None
         try:
-            buffer = self._pool.new_empty(self.pages * self._page) if buffer is None else buffer
+            buffer = self._pool.new_empty(self._size) if buffer is None else buffer
             yield buffer
             reusable = buffer  # after an error, the failed operation might still write to it
         finally:

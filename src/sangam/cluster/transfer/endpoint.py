@@ -33,7 +33,11 @@ class TransferEndpoint:
         timeout: float,
         report: Callable[[Fetched | Linked], None],
         transport: TransportChoice = "auto",
+        sliding: tuple[Tensor, Sequence[int]] | None = None,
     ) -> None:
+        """`sliding` is the pool of the layers that have a window, with their numbers in the model."""
+        pools, windowed = ([pool, sliding[0]], sliding[1]) if sliding else ([pool], ())
+        full = [layer for layer in range(sum(map(len, pools))) if layer not in windowed]
         if transport in ("ipc", "nccl") and not gpu_id(pool):
             raise ConfigError(f"--kv-transport {transport} needs a GPU, and this worker is on the CPU")
         if transport == "ipc" and not kernels.capturable:
@@ -46,10 +50,10 @@ class TransferEndpoint:
             ) from None
         self.address: tuple[str, int] = listener.getsockname()[:2]
         self.receivers: dict[int, KVReceiver] = {}
-        self._sender = KVSender(pool, kernels, listener, token, timeout)
+        self._sender = KVSender(pools, [full, windowed][: len(pools)], kernels, listener, token, timeout)
         connect = functools.partial(Link, pool, kernels, token=token, timeout=timeout)
         self._new_receiver = functools.partial(
-            KVReceiver, pool, Buffers(pool), connect, transport, timeout, report
+            KVReceiver, pools, Buffers(pools), connect, transport, timeout, report
         )
         self._report = report
         self._peers: dict[int, Source] = {}
@@ -57,7 +61,8 @@ class TransferEndpoint:
         # Includes closed ones whose threads have not ended, and so may still have a copy queued.
         self._writers: weakref.WeakSet[KVReceiver] = weakref.WeakSet()
         first_page = torch.zeros(1, dtype=torch.int32, device=pool.device)
-        kernels.copy_pages(pool[:1], first_page, pool[:1], first_page)  # compiles the copy
+        for one in pools:
+            kernels.copy_pages(one[:1], first_page, one[:1], first_page)  # compiles the copy
 
     def add_peer(self, worker: int, address: tuple[str, int]) -> None:
         with self._lock:
@@ -81,7 +86,7 @@ class TransferEndpoint:
                 if last is None or (last.closed and time.monotonic() >= source.retry_at):
                     self.receivers[sender] = self._new_receiver(source, on_trial=last is not None)
                     self._writers.add(self.receivers[sender])
-                if self.receivers[sender].fetch(key, transfer.pages):
+                if self.receivers[sender].fetch(key, (transfer.pages, transfer.window_pages)):
                     return
         self._report(Fetched(*key, succeeded=False))
 

@@ -109,7 +109,7 @@ class Link:
             return None
         if not self.lane.kernels.capturable:
             return "it needs the Triton kernels"
-        for handle in {self.sender.pool.ipc_handle, self.sender.pattern.ipc_handle}:
+        for handle in {pool.ipc_handle for pool in (*self.sender.pools, self.sender.pattern)}:
             if handle is None:
                 return "the sender's memory has no IPC handle, as with expandable segments"
             self._mappings[handle] = ipc.attach(handle)

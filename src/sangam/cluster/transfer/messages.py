@@ -23,7 +23,7 @@ class PoolInfo:
 class SenderInfo:
     machine: str
     gpu: str | None
-    pool: PoolInfo
+    pools: list[PoolInfo]
     pattern: PoolInfo
     seed: bytes  # of the pattern
 
@@ -47,6 +47,7 @@ class StoreEntry:
 class Want:
     request: int
     attempt: int
+    skipped: list[int]  # for each pool, how many of the request's first pages are not needed
 
 
 @dataclass
@@ -58,5 +59,6 @@ class Layers:
     start: int
     stop: int
     pages: list[int]
-    first_page: int = 0  # where `pages` begin among the request's, if one layer is more than a buffer holds
+    first_page: int = 0  # where `pages` begin among the request's
     last: bool = False  # nothing more follows for this request
+    pool: int = 0  # which has the pages, and whose layers `start` and `stop` count

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -17,6 +17,7 @@ from sangam.cluster.transfer.messages import Layers, Want
 from sangam.cluster.transfer.sender import Key
 from sangam.core.messages import Fetched
 from sangam.core.settings import Transport, TransportChoice
+from sangam.core.step import NO_PAGE
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class KVReceiver:
 
     def __init__(
         self,
-        pool: Tensor,
+        pools: Sequence[Tensor],
         buffers: Buffers,
         connect: Callable[[tuple[str, int]], Link],
         choice: TransportChoice,
@@ -51,14 +52,14 @@ class KVReceiver:
         """A link `on_trial` follows one that failed, so no request is made to wait for it to open."""
         self.transport: Transport | None = None
         self.closed = False
-        self._pool, self._buffers, self._connect, self._choice = pool, buffers, connect, choice
+        self._pools, self._buffers, self._connect, self._choice = pools, buffers, connect, choice
         self._timeout, self._report, self._source, self._on_trial = timeout, report, source, on_trial
         self._lock = threading.Lock()  # held while pages are written, so that a release is final
-        self._wanted: dict[Key, list[int]] = {}
+        self._wanted: dict[Key, Sequence[Sequence[int]]] = {}  # the pages to fill, in each pool
         self._link: Link | None = None  # set once it is ready for `Want`
         threading.Thread(target=self._run, daemon=True).start()
 
-    def fetch(self, key: Key, pages: list[int]) -> bool:
+    def fetch(self, key: Key, pages: Sequence[Sequence[int]]) -> bool:
         """Returns False if the link cannot be used."""
         with self._lock:
             if self.closed or self._on_trial:
@@ -83,7 +84,8 @@ class KVReceiver:
     def _ask(self, keys: list[Key]) -> None:
         if self._link is not None and not self.closed:
             with contextlib.suppress(OSError):  # the link's thread sees the same failure
-                self._link.channel.send([Want(*key) for key in keys])
+                wants = [Want(*key, [pages.count(NO_PAGE) for pages in self._wanted[key]]) for key in keys]
+                self._link.channel.send(wants)
 
     def _run(self) -> None:
         link = None
@@ -125,12 +127,13 @@ class KVReceiver:
 
     def _receive(self, link: Link, layers: Layers) -> None:
         key = (layers.request, layers.attempt)
-        with self._buffers.borrow() if link.group else contextlib.nullcontext() as buffer:
-            # Even if the request was abandoned, to keep in step with the sender.
-            write = link.receive(layers, link.sender.pool, self._pool, buffer)
-            with self._lock:
-                if pages := self._wanted.get(key):
-                    write(pages[layers.first_page :][: len(layers.pages)])
+        if layers.pages:
+            with self._buffers.borrow() if link.group else contextlib.nullcontext() as buffer:
+                # Even if the request was abandoned, to keep in step with the sender.
+                write = link.receive(layers, link.sender.pools[layers.pool], self._pools[layers.pool], buffer)
+                with self._lock:
+                    if pages := self._wanted.get(key):
+                        write(list(pages[layers.pool][layers.first_page :][: len(layers.pages)]))
         if layers.last:
             link.lane.wait()
             with self._lock:

@@ -6,8 +6,9 @@ import logging
 import socket
 import threading
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -20,7 +21,7 @@ from sangam.cluster.transfer.lane import Lane, gpu_id
 from sangam.cluster.transfer.messages import Layers, Open, PoolInfo, SenderInfo, Use, Want
 from sangam.cluster.transfer.pattern import PATTERN_PAGES, make_pattern, new_seed
 from sangam.cluster.wire import MAX_FIRST_FRAME, Channel, Codec, ProtocolError
-from sangam.core.step import KVTransfer
+from sangam.core.step import NO_PAGE, KVTransfer
 from sangam.kernels.backend import Kernels
 
 logger = logging.getLogger(__name__)
@@ -31,20 +32,34 @@ Key = tuple[int, int]  # request and attempt
 
 @dataclass(frozen=True)
 class _Offer:
-    pages: list[int]
+    pages: tuple[Sequence[int], ...]  # in each pool
     step: int
     # Shared by the step's offers, and growing as it is launched: (layers written, when they are).
     marks: list[tuple[int, torch.cuda.Event | None]]
 
 
+@dataclass
+class _Progress:
+    skipped: list[int]  # as in `Want`
+    layers: int = 0  # of the model, that have gone
+
+
 class KVSender:
     def __init__(
-        self, pool: Tensor, kernels: Kernels, listener: socket.socket, token: str, timeout: float
+        self,
+        pools: Sequence[Tensor],
+        layers: Sequence[Sequence[int]],
+        kernels: Kernels,
+        listener: socket.socket,
+        token: str,
+        timeout: float,
     ) -> None:
-        self._pool, self._kernels, self._token, self._timeout = pool, kernels, token, timeout
-        self._buffers = Buffers(pool)
+        """`layers` are the numbers, in the model, of each pool's layers."""
+        self._pools, self._layers, self._pool = pools, layers, pools[0]
+        self._kernels, self._token, self._timeout = kernels, token, timeout
+        self._buffers = Buffers(pools)
         self._seed = new_seed()
-        self._pattern = make_pattern(self._seed, pool).to(pool.device)
+        self._pattern = make_pattern(self._seed, self._pool).to(self._pool.device)
         self._failed: set[str] = set()  # transports whose failure at this end has been logged
         self._offers: dict[Key, _Offer] = {}
         self._steps = 0  # that have made offers
@@ -55,8 +70,8 @@ class KVSender:
         marks: list[tuple[int, torch.cuda.Event | None]] = []
         with self._changed:
             self._steps += 1
-            for request, attempt, pages, _ in hand_offs:
-                self._offers[request, attempt] = _Offer(pages, self._steps, marks)
+            for request, attempt, pages, _, window_pages in hand_offs:
+                self._offers[request, attempt] = _Offer((pages, window_pages), self._steps, marks)
 
         def after_kv(layer: int) -> None:
             event = torch.cuda.current_stream().record_event() if self._pool.is_cuda else None
@@ -90,8 +105,8 @@ class KVSender:
             ):
                 return
             lane = Lane(self._pool.device, self._kernels)
-            pool, pattern = _describe(self._pool), _describe(self._pattern)
-            channel.send([SenderInfo(ipc.machine_id(), gpu_id(self._pool), pool, pattern, self._seed)])
+            pools, pattern = list(map(_describe, self._pools)), _describe(self._pattern)
+            channel.send([SenderInfo(ipc.machine_id(), gpu_id(self._pool), pools, pattern, self._seed)])
             channel.fail_when_cut(self._timeout)  # the receiver keeps the deadline, and hangs up
             if not isinstance(use := channel.receive(), Use):
                 raise ProtocolError("the receiver chose no transport")
@@ -120,7 +135,7 @@ class KVSender:
             raise ProtocolError(f"{transport} could not be set up") from None
 
     def _stream(self, channel: Channel, lane: Lane, group: PairGroup | None) -> None:
-        sent: dict[Key, int] = {}  # for each wanted request, the layers that have gone
+        sent: dict[Key, _Progress] = {}  # of each wanted request
         closed = threading.Event()
         threading.Thread(target=self._read_wants, args=(channel, sent, closed), daemon=True).start()
         while True:
@@ -129,36 +144,51 @@ class KVSender:
                 if closed.is_set() or (due := self._next(sent)) is None:
                     return
                 key, offer = due
-                start = sent[key]
-                marks = [mark for mark in offer.marks if mark[0] > start]
+                progress = sent[key]
+                marks = [mark for mark in offer.marks if mark[0] > progress.layers]
             stop = _layers_written(marks)
-            whole = Layers(*key, start, stop, offer.pages, last=stop == len(self._pool))
-            if group is None:
-                channel.send([whole])
-            else:
-                for part in _split(whole, self._buffers.pages):
-                    # Announced only with a buffer in hand, or workers could wait for each other's in a ring.
-                    with self._buffers.borrow() as buffer:
-                        channel.send([part])
-                        group.send(lane.pack(self._pool[part.start : part.stop], part.pages, buffer))
+            parts = self._parts(key, offer, progress, stop, buffered=group is not None)
+            if last := stop == sum(map(len, self._layers)):
+                parts = parts or [Layers(*key, 0, 0, [])]
+                parts[-1].last = True
+            for part in parts:
+                if group is None or not part.pages:
+                    channel.send([part])
+                    continue
+                # Announced only with a buffer in hand, or workers could wait for each other's in a ring.
+                with self._buffers.borrow() as buffer:
+                    channel.send([part])
+                    group.send(lane.pack(self._pools[part.pool][part.start : part.stop], part.pages, buffer))
             with self._changed:
-                sent[key] = stop
-                if whole.last:
+                progress.layers = stop
+                if last:
                     del sent[key]
 
-    def _next(self, sent: dict[Key, int]) -> tuple[Key, _Offer] | None:
+    def _parts(self, key: Key, offer: _Offer, progress: _Progress, stop: int, buffered: bool) -> list[Layers]:
+        """What each pool has of the model's layers that are now due, which end at `stop`."""
+        parts: list[Layers] = []
+        for pool, (layers, skipped) in enumerate(zip(self._layers, progress.skipped, strict=False)):
+            low, high = bisect_left(layers, progress.layers), bisect_left(layers, stop)
+            if NO_PAGE in (pages := list(offer.pages[pool][skipped:])):
+                raise ProtocolError("the receiver wants KV that the window has passed")
+            if pages and low < high:
+                whole = Layers(*key, low, high, pages, skipped, pool=pool)
+                parts += _split(whole, self._buffers.pages[pool]) if buffered else [whole]
+        return parts
+
+    def _next(self, sent: dict[Key, _Progress]) -> tuple[Key, _Offer] | None:
         """The request to serve: of the oldest step, the one that is furthest behind."""
         for withdrawn in sent.keys() - self._offers.keys():
             del sent[withdrawn]
         offers = [(key, self._offers[key]) for key in sent]
-        due = [(key, offer) for key, offer in offers if offer.marks and offer.marks[-1][0] > sent[key]]
-        return min(due, key=lambda item: (item[1].step, sent[item[0]]), default=None)
+        due = [(key, one) for key, one in offers if one.marks and one.marks[-1][0] > sent[key].layers]
+        return min(due, key=lambda item: (item[1].step, sent[item[0]].layers), default=None)
 
-    def _read_wants(self, channel: Channel, sent: dict[Key, int], closed: threading.Event) -> None:
+    def _read_wants(self, channel: Channel, sent: dict[Key, _Progress], closed: threading.Event) -> None:
         with contextlib.suppress(OSError):
             while isinstance(want := channel.receive(), Want):
                 with self._changed:
-                    sent[want.request, want.attempt] = 0
+                    sent[want.request, want.attempt] = _Progress(want.skipped)
                     self._changed.notify_all()
         with self._changed:
             closed.set()
@@ -179,8 +209,8 @@ def _split(whole: Layers, room: int) -> Iterator[Layers]:
     for start in range(whole.start, whole.stop, together):
         stop = min(start + together, whole.stop)
         for first in range(0, len(whole.pages), room):
-            last = whole.last and stop == whole.stop and first + room >= len(whole.pages)
-            yield Layers(whole.request, whole.attempt, start, stop, whole.pages[first:][:room], first, last)
+            pages, first_page = whole.pages[first:][:room], whole.first_page + first
+            yield replace(whole, start=start, stop=stop, pages=pages, first_page=first_page)
 
 
 def _layers_written(marks: list[tuple[int, torch.cuda.Event | None]]) -> int:

@@ -83,11 +83,7 @@ class Rows(NamedTuple):
 
 def policy_of(state: RequestState) -> Policy:
     decoding = state.decoding
-    return (
-        BLOCK_CAUSAL
-        if decoding.causal and (decoding.cache != "none" or decoding.method != "unmask")
-        else POLICIES[decoding.cache]
-    )
+    return BLOCK_CAUSAL if decoding.causal else POLICIES[decoding.cache]
 
 
 def is_refresh(state: RequestState, number: int) -> bool:

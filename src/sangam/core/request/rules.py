@@ -29,11 +29,15 @@ def commit_rule(decoding: Decoding, block: int, block_pass: int, masks: int) -> 
             return Commit(factor=decoding.factor)
         return Commit(threshold=decoding.threshold)
 
-    if decoding.template or decoding.lead:
-        canvas = decoding.template or (MASKED,) * decoding.gen_length
-        steps = _steps_for_gaps(canvas, decoding.lead, decoding.block_length, decoding.steps)[block]
+    blocks = decoding.blocks_until(decoding.gen_length)
+    if decoding.template:
+        steps = _steps_for_gaps(decoding.template, decoding.block_length, decoding.steps)[block]
+    elif decoding.lead:  # as for gaps, of which only the first is short
+        steps = max(1, min(len(decoding.offsets_of(0)), decoding.steps // blocks))
+        if block > 0:
+            steps = max(1, min(decoding.block_length, share(decoding.steps - steps, blocks - 1, block - 1)))
     else:
-        steps = max(1, share(decoding.steps, decoding.blocks_until(decoding.gen_length), block))
+        steps = max(1, share(decoding.steps, blocks, block))
     if block_pass >= steps - 1:
         count = masks
     elif decoding.schedule == "even":
@@ -69,9 +73,9 @@ def masks_to_fill(confidences: Mapping[int, float], rule: Commit) -> list[int]:
 
 
 @functools.lru_cache(256)
-def _steps_for_gaps(canvas: tuple[int, ...], lead: int, block_length: int, steps: int) -> dict[int, int]:
+def _steps_for_gaps(canvas: tuple[int, ...], block_length: int, steps: int) -> dict[int, int]:
     """Share `steps` evenly among the blocks that have masks, but give none more passes than it has masks."""
-    masks = Counter(offset // block_length for offset, token in enumerate(canvas, lead) if token == MASKED)
+    masks = Counter(offset // block_length for offset, token in enumerate(canvas) if token == MASKED)
     shares: dict[int, int] = {}
     for block in sorted(masks, key=lambda block: (masks[block], -block)):
         shares[block] = max(1, min(masks[block], steps // (len(masks) - len(shares))))

@@ -25,7 +25,7 @@ class RequestState:
 
     prompt: list[int]
     decoding: Decoding
-    canvas: list[int]
+    canvas: list[int]  # a block-causal request's grows, and reaches only to the end of the current block
     commit_passes: list[int]  # for each offset, the pass that committed it; -1 where masked or given
     passes: int = 0  # run so far
     block: int = 0  # the current one
@@ -36,7 +36,11 @@ class RequestState:
 
     @classmethod
     def begin(cls, prompt: list[int], decoding: Decoding) -> "RequestState":
-        return cls(prompt, decoding, first_canvas(decoding), [-1] * decoding.gen_length)
+        if not decoding.causal:
+            return cls(prompt, decoding, first_canvas(decoding), [-1] * decoding.gen_length)
+        state = cls(prompt, decoding, [], [])
+        state._open_block()
+        return state
 
     def copy(self) -> "RequestState":
         """A copy with its own canvas. Every command needs one, and `dataclasses.replace` is much slower."""
@@ -104,6 +108,7 @@ class RequestState:
         if self.finish_reason is None:
             self.block = decoding.blocks_until(self.settled + 1) - 1  # past blocks of given tokens
             self.block_first_pass = self.passes
+            self._open_block()
         return True
 
     def rewind(self) -> None:
@@ -145,6 +150,12 @@ class RequestState:
         if not decoding.stop_last and any(self.canvas[offset] in decoding.stop_ids for offset in earlier):
             fewest = 1 if decoding.grammar is None else 0  # ranking alone may leave nothing but stop tokens
             self._restart(replace(decoding, stop_last=True, min_tokens=fewest))
+
+    def _open_block(self) -> None:
+        """Grow the canvas to the end of the current block."""
+        if (missing := self.block_offsets.stop - len(self.canvas)) > 0:
+            self.canvas += [MASKED] * missing
+            self.commit_passes += [-1] * missing
 
     def _restart(self, decoding: Decoding) -> None:
         self.decoding, self.finish_reason, self.final = decoding, None, 0

@@ -48,8 +48,9 @@ class WorkerView:
         """The used share of its pages, slots or decode rows, whichever is largest."""
         free, capacity = self.free, self.free.capacity
         pool = capacity.pages * capacity.page_size
+        window = free.window_pages / capacity.sliding.pages if capacity.sliding else 1
         return 1 - min(
-            free.tokens / pool, free.slots / capacity.slots, free.decode_rows / capacity.decode_rows
+            free.tokens / pool, window, free.slots / capacity.slots, free.decode_rows / capacity.decode_rows
         )
 
 

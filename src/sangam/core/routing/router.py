@@ -13,6 +13,7 @@ from sangam.core.messages import (
     Fetched,
     Keep,
     Passed,
+    Preempted,
     Prefill,
     Release,
     Report,
@@ -65,7 +66,7 @@ class Router:
         self.workers: dict[int, WorkerView] = {}
         self.requests: dict[int, RoutedRequest] = {}
         self.waiting = 0
-        self.overflows = self.replays = self.role_changes = 0  # so far
+        self.overflows = self.replays = self.preemptions = self.role_changes = 0  # so far
         self.transfers: dict[int, RoutedRequest] = {}  # prefilled, with a receiver that lacks the KV so far
         self._placement = placement
         self._send = send
@@ -109,6 +110,9 @@ class Router:
                 self._place_decodes()  # nothing was freed, so no waiting prefill has become placeable
             case Fetched():
                 self._fetched(req, report.succeeded)
+            case Preempted() if req.id in self.workers[worker].requests:
+                self.preemptions += self._requeue([req])
+                self._dispatch()
         return True
 
     def add_worker(self, id: int, role: Role, host: str, capacity: Capacity) -> None:
@@ -140,10 +144,11 @@ class Router:
                 self._send(id, Stop())
             self._workers_changed()
 
-    def heard_from(self, id: int) -> None:
-        """Note a worker's heartbeat, which proves that it is alive."""
-        if id in self.workers and self.workers[id].doubted:
-            self.workers[id].doubted = False
+    def heard_from(self, id: int, shared_pages: tuple[int, int] = (0, 0)) -> None:
+        """Note a worker's heartbeat, which proves that it is alive and has its `Scheduler.shared_pages`."""
+        if (worker := self.workers.get(id)) and (worker.doubted or worker.free.shared != shared_pages):
+            worker.doubted = False
+            worker.free.credit(shared_pages)
             self._dispatch()
 
     def lose_worker(self, id: int) -> list[int]:
@@ -194,6 +199,8 @@ class Router:
         if block_ended:
             self._quarantine.grace -= req.faults < FAULTS_BEFORE_QUARANTINE
             req.deaths = req.faults = 0
+            if req.footprint.grows:
+                self._resize(req)
 
         was_outstanding = req.outstanding
         kv_is_spent = state.finish_reason is not None or not is_resident(state)
@@ -367,6 +374,13 @@ class Router:
             self._send(worker.id, Release(req.id, req.attempt))
         if worker.draining and not worker.requests:
             self._send(worker.id, Stop())
+
+    def _resize(self, req: RoutedRequest) -> None:
+        before, req.footprint = req.footprint, Footprint.of(req.state)
+        for worker in filter(None, (req.worker, req.receiver)):
+            worker.free.give_back(before)
+            worker.free.take(req.footprint)
+            worker.held += req.footprint.tokens - before.tokens
 
     def _set_outstanding(self, req: RoutedRequest, tokens: int) -> None:
         if (worker := req.worker) is not None and tokens != req.outstanding:

@@ -4,6 +4,7 @@ A prefill under full attention cannot be chunked. So the budget that a step leav
 a *deficit*, as in deficit round-robin, until it covers the first waiting prefill.
 """
 
+from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from sangam.core.scheduling.queue import Order, RequestQueue
@@ -27,7 +28,7 @@ class Allocator(Protocol[T_contra]):
 
 
 class Batcher(Generic[T]):
-    """Chooses the waiting prefills that join a step. Decodes always run, and use the budget first."""
+    """Chooses the waiting prefills that join a step. Its decodes use the budget first."""
 
     def __init__(self, token_budget: int, step_rows: int, allocator: Allocator[T]) -> None:
         self.token_budget = token_budget
@@ -52,9 +53,22 @@ class Batcher(Generic[T]):
         self._waiting.pop(request, None)
         self._queue.remove(request)
 
-    def admit(self, decode_tokens: int) -> list[T]:
-        """Remove and return the prefills of the next step, whose decodes have `decode_tokens` rows."""
-        budget = self.token_budget - decode_tokens + self.deficit
+    @property
+    def overdue(self) -> bool:
+        """Whether the first prefill could not join even the step that would have let it in over budget."""
+        return self._steps_waited > MAX_WAIT_STEPS
+
+    def admit(
+        self, decode_tokens: int, kept_share: float = 0.0, begin: Callable[[T], None] | None = None
+    ) -> list[T]:
+        """Remove and return the prefills of the next step, whose decodes have `decode_tokens` rows.
+
+        Decodes cannot use up `kept_share` of the budget. `begin` is told of each before the next is chosen.
+        """
+        charged = (
+            min(decode_tokens, int(self.token_budget * (1 - kept_share))) if kept_share else decode_tokens
+        )
+        budget = self.token_budget - charged + self.deficit
         rows = decode_tokens
         admitted: list[T] = []
         head = None
@@ -69,6 +83,8 @@ class Batcher(Generic[T]):
             self._queue.take(head)
             if not allocated:
                 self._allocator.allocate(head)
+            if begin is not None:
+                begin(head)
             admitted.append(head)
             budget -= tokens
             rows += tokens

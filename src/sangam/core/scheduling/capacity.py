@@ -7,18 +7,32 @@ from sangam.core.request.policies import keys_in_block, widest_decode
 from sangam.core.request.state import RequestState
 
 USUAL_BLOCK = 32  # the default block length
+# Whatever its context, a block-causal model's steps are sized for a pass of this many rows: two blocks.
+WIDEST_CAUSAL_PASS = 8192
 
 
 class Footprint(NamedTuple):
     """What a request takes of a worker's capacity, besides one slot."""
 
-    tokens: int  # of KV, up to the end of its last block
+    tokens: int  # of KV, up to the end of its last block, or of its current one if it `grows`
     decode_rows: int  # of its widest decode
+    grows: bool = False  # it is block-causal: it takes pages block by block, and its decodes can take turns
 
     @classmethod
     def of(cls, state: RequestState) -> "Footprint":
-        last = state.block + state.blocks_left - 1 + state.decoding.floating
-        return cls(keys_in_block(state, last), widest_decode(state))
+        grows = state.decoding.causal
+        block = state.block if grows else state.block + state.blocks_left - 1
+        return cls(keys_in_block(state, block), widest_decode(state), grows)
+
+
+@dataclass(frozen=True)
+class WindowPool:
+    """The second KV pool of a model with sliding layers. A request holds only its latest pages of it."""
+
+    pages: int
+    window: int  # a row sees this many keys, its own included
+    share: int  # the most pages that one decoding request holds
+    chunk: int  # the most rows of a prefill's chunk, for all of which it needs pages
 
 
 @dataclass(frozen=True)
@@ -30,16 +44,22 @@ class Capacity:
     slots: int  # requests at once
     token_budget: int
     max_length: int  # of a prompt plus its canvas
+    chunked: bool = False  # the model is block-causal, so its prefills can be cut
+    sliding: WindowPool | None = None
+
+    @property
+    def prefill_rows(self) -> int:
+        """The rows that a step keeps for prefills: the whole context, unless they can be cut."""
+        return min(self.max_length, WIDEST_CAUSAL_PASS // 2) if self.chunked else self.max_length
 
     @property
     def decode_rows(self) -> int:
-        """The most rows of one step's decodes. It is at least `max_length`, as a decode can span a canvas."""
-        return max(self.token_budget, self.max_length, USUAL_BLOCK * self.slots)
+        """The most rows of one step's decodes. A decode can be as long as a prefill, if it spans a canvas."""
+        return max(self.token_budget, self.prefill_rows, USUAL_BLOCK * self.slots)
 
     @property
     def step_rows(self) -> int:
-        """The most rows of a step: the longest prefill always fits beside the decodes."""
-        return min(self.decode_rows + self.max_length, self.slots * self.max_length)
+        return min(self.decode_rows + self.prefill_rows, self.slots * self.max_length)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -48,18 +68,24 @@ class Capacity:
 class FreeCapacity:
     """The unused part of a Capacity. At the Router it goes negative when requests queue on a full worker."""
 
-    __slots__ = ("capacity", "decode_rows", "slots", "tokens")
+    __slots__ = ("capacity", "decode_rows", "shared", "slots", "tokens", "window_pages")
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.tokens = capacity.pages * capacity.page_size  # always whole pages
+        self.window_pages = capacity.sliding.pages if capacity.sliding else 0
         self.slots = capacity.slots
         self.decode_rows = capacity.decode_rows
+        self.shared = 0, 0
 
     def fits(self, footprint: Footprint) -> bool:
-        return (
-            footprint.tokens <= self.tokens and self.slots > 0 and footprint.decode_rows <= self.decode_rows
-        )
+        if footprint.tokens > self.tokens or not self.fits_in_steps(footprint):
+            return False
+        return self.capacity.sliding is None or self._window_share(footprint) <= self.window_pages
+
+    def fits_in_steps(self, footprint: Footprint) -> bool:
+        """Whether there is a slot for it, and rows for its decodes."""
+        return self.slots > 0 and (footprint.grows or footprint.decode_rows <= self.decode_rows)
 
     def take(self, footprint: Footprint) -> None:
         self._add(footprint, -1)
@@ -67,7 +93,19 @@ class FreeCapacity:
     def give_back(self, footprint: Footprint) -> None:
         self._add(footprint, 1)
 
+    def credit(self, shared: tuple[int, int]) -> None:
+        """Set how many pages of each pool were taken twice over, since their holders share them."""
+        self.tokens += (shared[0] - self.shared[0]) * self.capacity.page_size
+        self.window_pages += shared[1] - self.shared[1]
+        self.shared = shared
+
     def _add(self, footprint: Footprint, sign: int) -> None:
         self.tokens += sign * self.capacity.pages_for(footprint.tokens) * self.capacity.page_size
         self.slots += sign
         self.decode_rows += sign * footprint.decode_rows
+        if self.capacity.sliding:
+            self.window_pages += sign * self._window_share(footprint)
+
+    def _window_share(self, footprint: Footprint) -> int:
+        assert self.capacity.sliding is not None
+        return min(self.capacity.pages_for(footprint.tokens), self.capacity.sliding.share)

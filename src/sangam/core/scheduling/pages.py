@@ -4,26 +4,33 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from sangam.core.step import NO_PAGE
+
 
 class PageAllocator:
     """The pool's free and used pages. A free page stays in the prefix cache until no other is left."""
 
     def __init__(self, pages: int) -> None:
-        # A stack, so that a lightly loaded pool touches little memory.
-        self._blank = list(reversed(range(pages)))
+        self.shared = 0  # references beyond each page's first
+        self._size = pages
+        self._blank: list[int] = []  # a stack, so that a lightly loaded pool touches little memory
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but cached; least recently used first
-        self._references = [0] * pages
+        self._references: list[int] = []  # of the pages that have ever been used; a pool can have millions
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return self._size - len(self._references) + len(self._blank) + len(self._idle)
+
+    def has_room(self, count: int, shared: Sequence[int]) -> bool:
+        """Whether `count` pages can be allocated, after these cached ones have been shared."""
+        return count + sum(map(self._idle.__contains__, shared)) <= self.free
 
     def allocate(self, count: int) -> list[int]:
         if count > self.free:
             raise ValueError(f"{count} pages were asked for, but {self.free} are free")
-        pages = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        pages = [self._blank.pop() if self._blank else self._new_page() for _ in range(count)]
         for page in pages:
             self._references[page] = 1
         return pages
@@ -43,6 +50,9 @@ class PageAllocator:
         """The cached pages with these hashes, up to the first that is missing."""
         return [self._by_hash[digest] for digest in takewhile(self._by_hash.__contains__, hashes)]
 
+    def page_of(self, digest: bytes) -> int:
+        return self._by_hash.get(digest, NO_PAGE)
+
     def share(self, pages: Iterable[int]) -> None:
         """Take one more reference to each of these cached pages."""
         for page in pages:
@@ -51,17 +61,22 @@ class PageAllocator:
                 self._references[page] = 1
             else:
                 self._count(page, 1)
+                self.shared += 1
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix is evicted from its end
             if self._count(page, -1) > 0:
-                continue
-            if page in self._hashes:
+                self.shared -= 1
+            elif page in self._hashes:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
 
-    def _evict(self) -> int:
+    def _new_page(self) -> int:
+        """A page that has never been used, or else the cached one that has been free for longest."""
+        if len(self._references) < self._size:
+            self._references.append(0)
+            return len(self._references) - 1
         page, _ = self._idle.popitem(last=False)
         del self._by_hash[self._hashes.pop(page)]
         return page

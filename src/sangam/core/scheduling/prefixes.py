@@ -11,51 +11,51 @@ from hashlib import sha256
 from sangam.core.request.passes import Pass
 from sangam.core.request.rules import Commit
 from sangam.core.request.state import RequestState
-from sangam.core.scheduling.pages import PageAllocator
+from sangam.core.scheduling.page_table import PageTable
 
 
 class Prefix:
     """Tracks how many of the positions before one request's current block have their KV on this worker."""
 
-    def __init__(self, pool: PageAllocator, page_size: int, complete: bool) -> None:
+    def __init__(self, table: PageTable, page_size: int, complete: bool) -> None:
         self.complete = complete  # all of them have it, or will once the passes in flight have run
         self.reused = 0  # positions that were found in the prefix cache
-        self._filled = 0  # positions that have their KV, until it is complete
+        self.filled = 0  # positions that have their KV, until it is complete
         self._chunk_end: int | None = None  # None if the next prefill runs all the rest
-        self._pool, self._page_size = pool, page_size
+        self._table, self._page_size = table, page_size
         self._hashes: list[bytes] = []
         self._published = 0  # pages
 
-    def look_up(self, state: RequestState, first_row: int) -> list[int]:
-        """The cached pages that hold its KV before `first_row`. Share them before allocating any others."""
-        pages = self._pool.find(self._hashes_until(state, first_row))
-        self._filled = self.reused = len(pages) * self._page_size
-        return pages
+    def look_up(self, state: RequestState, first_row: int) -> None:
+        """Find the cached pages that hold its KV before `first_row`, for the page table to take."""
+        self.filled = self.reused = (
+            self._table.look_up(self._hashes_until(state, first_row)) * self._page_size
+        )
 
     def cut(self, block: int, rows: range, budget: int) -> int:
         """Choose how many rows the next prefill runs: all up to the end of `rows`, or some whole blocks."""
         self._chunk_end = None
-        if rows.stop - self._filled > budget and self._filled < rows.start:
-            least = self._filled // block + 1
-            self._chunk_end = min(max((self._filled + budget) // block, least) * block, rows.start)
-        return (self._chunk_end or rows.stop) - self._filled
+        if rows.stop - self.filled > budget and self.filled < rows.start:
+            least = self.filled // block + 1
+            self._chunk_end = min(max((self.filled + budget) // block, least) * block, rows.start)
+        return (self._chunk_end or rows.stop) - self.filled
 
-    def begin_pass(self, state: RequestState, pages: list[int], pass_: Pass) -> Pass:
+    def begin_pass(self, state: RequestState, pass_: Pass) -> Pass:
         """The pass to run for `pass_`: a chunk of the missing KV, or `pass_` widened to compute the rest.
 
         The pages that will then hold only finished blocks enter the prefix cache.
         """
         if not self.complete:
-            start, end = self._filled, self._chunk_end
+            start, end = self.filled, self._chunk_end
             if end is None:
                 self.complete, pass_ = True, replace(pass_, prefill=True, rows=range(start, pass_.keys))
             else:
-                self._filled, pass_ = end, Pass(pass_.number, True, range(start, end), end, [], Commit())
+                self.filled, pass_ = end, Pass(pass_.number, True, range(start, end), end, [], Commit())
         final = min(pass_.open_from or pass_.keys, state.exact_end)
         if final // self._page_size > self._published:
             hashes = self._hashes_until(state, final)
             for index in range(self._published, len(hashes)):
-                self._pool.cache(pages[index], hashes[index])
+                self._table.cache(index, hashes[index])
             self._published = len(hashes)
         return pass_
 

@@ -1,28 +1,38 @@
-"""A worker's scheduler: it chooses each step's passes and gives each request its slot and KV pages."""
+"""A worker's scheduler: it chooses each step's passes, and applies their results."""
 
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from sangam.core.messages import Assign, Command, Decode, Fetch, Keep, Passed, Prefill, Release, Stepped
-from sangam.core.request.methods.base import Method
+from sangam.core.messages import (
+    Assign,
+    Command,
+    Decode,
+    Fetch,
+    Keep,
+    Passed,
+    Preempted,
+    Prefill,
+    Release,
+    Stepped,
+)
 from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import Pass, PassBuilder
-from sangam.core.request.policies import BLOCK_CAUSAL, is_refresh, is_resident, policy_of
+from sangam.core.request.policies import is_refresh, is_resident, policy_of
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.batcher import Batcher
-from sangam.core.scheduling.capacity import Capacity, Footprint, FreeCapacity
-from sangam.core.scheduling.pages import PageAllocator
+from sangam.core.scheduling.capacity import Capacity, Footprint
+from sangam.core.scheduling.kv_manager import KVManager
 from sangam.core.scheduling.prefixes import Prefix
-from sangam.core.step import NOT_FINITE, KVTransfer, NewSequence, Prediction, Step, StepResult
+from sangam.core.scheduling.sequence import WorkerSequence
+from sangam.core.step import NOT_FINITE, KVTransfer, NewPages, NewSequence, Prediction, Step, StepResult
 
-# A request's pace estimates the most tokens that its next pass will commit: a decaying maximum.
-FIRST_PACE = 1.0
 _PACE_DECAY = 0.9
 # With about this many decodes, leaving the device idle between two steps costs more than the extra step
 # that a request needs when it skips one.
 ENOUGH_DECODES = 24
+# Block-causal decodes could fill every step, so this part of the token budget is kept for prefills.
+_KEPT_FOR_PREFILLS = 0.25
 
 
 def next_pace(pace: float, committed: int) -> float:
@@ -32,29 +42,6 @@ def next_pace(pace: float, committed: int) -> float:
 def outlasts_pass(masks: int, expected_commits: float) -> bool:
     """Whether a block with `masks` masks seems sure to need another pass after the one in flight."""
     return masks >= expected_commits + 1
-
-
-@dataclass(slots=True, eq=False)
-class WorkerSequence:
-    """The Scheduler's record of one attempt of a request. Only the Scheduler changes it."""
-
-    request: int
-    attempt: int
-    state: RequestState
-    footprint: Footprint
-    round: int
-    hand_off: bool = False  # only its prefill runs here
-    sender: int | None = None  # the worker from which its KV is fetched
-    lacks_prompt_kv: bool = False  # it has `reuse_prompt`, and its prompt's KV stayed on another worker
-    prefix: Prefix | None = None  # only for a block-causal request with a cache
-    method: Method | None = None  # decides its passes, unless the sampler does; made for the first of them
-    slot: int | None = None  # its row in the device's token and page tables, once allocated
-    pages: list[int] = field(default_factory=list)
-    is_new: bool = True  # no step has carried its tokens and pages to the runner yet
-    in_flight: int = 0  # passes begun and not ended, which may write to its pages
-    awaited: list[Pass] = field(default_factory=list)  # those of them whose tokens are still wanted
-    released: bool = False  # its slot and pages are freed once no pass is in flight
-    pace: float = FIRST_PACE
 
 
 class Scheduler:
@@ -72,36 +59,38 @@ class Scheduler:
         methods: Methods | None = None,
     ) -> None:
         self.sequences: dict[int, WorkerSequence] = {}  # by request
-        self.pages = PageAllocator(capacity.pages)
-        self.batcher: Batcher[WorkerSequence] = Batcher(capacity.token_budget, capacity.step_rows, self)
+        self.kv = KVManager(capacity, self._next_rows)
+        self.pages = self.kv.pool
+        self.batcher: Batcher[WorkerSequence] = Batcher(capacity.token_budget, capacity.step_rows, self.kv)
         self._capacity = capacity
-        self._free_capacity = FreeCapacity(capacity)
+        self._decode_rows = capacity.decode_rows
         self._builder, self._methods = builder, methods or Methods(forced_commits=builder.forced_commits)
         self._shortest_first = shortest_first
-        self._free_slots = list(reversed(range(capacity.slots)))
         self._keep = Keep("resident")
         self._running: dict[int, WorkerSequence] = {}  # those whose next pass is a decode
-        self._fetches: OrderedDict[int, WorkerSequence] = OrderedDict()  # waiting for pages
+        self._preempted: list[Preempted] = []  # not yet reported
         self._steps: deque[list[tuple[WorkerSequence, Pass]]] = deque()  # in flight, oldest first
+
+    @property
+    def shared_pages(self) -> tuple[int, int]:
+        """How many pages sharing saves now, in the main pool and in that of the sliding layers."""
+        return self.kv.pool.shared, self.kv.window_pool.shared
 
     def handle(self, command: Command) -> None:
         match command:
-            case Prefill(request, attempt, state, hand_off, round_):
-                seq = WorkerSequence(request, attempt, state, Footprint.of(state), round_, hand_off)
+            case Prefill(state=state):
+                seq = self._add(command)
+                seq.hand_off = command.hand_off
                 seq.lacks_prompt_kv = state.decoding.reuse_prompt and state.passes > 0
-                seq.prefix = self._prefix_for(state, complete=False)
-                self.sequences[request] = seq
                 self._queue_prefill(seq)
-            case Fetch(request, attempt, state, sender, round_):
-                seq = WorkerSequence(request, attempt, state, Footprint.of(state), round_, sender=sender)
-                seq.prefix = self._prefix_for(state, complete=True)
-                self.sequences[request] = self._fetches[request] = seq
-            case Decode(request, _, state):
-                seq = self.sequences[request]
-                seq.state = state
+            case Fetch():
+                seq = self.kv.fetches[command.request] = self._add(command)
+                seq.sender = command.sender
+            case Decode(request, _, state) if (seq := self.sequences[request]) is not self.kv.victim:
+                seq.state, seq.method = state, None
                 if is_refresh(state, state.passes):
                     self._queue_prefill(seq)
-                else:
+                elif not self._must_grow(seq):
                     self._running[request] = seq
             case Release(request, attempt):
                 if request in self.sequences and self.sequences[request].attempt == attempt:
@@ -113,12 +102,14 @@ class Scheduler:
 
     def allocate_fetches(self) -> list[KVTransfer]:
         """Reserve pages for incoming KV, and return the transfers that can now begin."""
-        transfers = []
-        while (seq := next(iter(self._fetches.values()), None)) and self._free_capacity.fits(seq.footprint):
-            del self._fetches[seq.request]
-            self.allocate(seq)
-            transfers.append(KVTransfer(seq.request, seq.attempt, seq.pages, seq.sender))
-        return transfers
+        if self.kv.growing:
+            self._grow()
+        return self.kv.allocate_fetches() if self.kv.fetches else []
+
+    def take_preempted(self) -> list[Preempted]:
+        """The reports of the requests that have been chosen to give way since the last call."""
+        reports, self._preempted = self._preempted, []
+        return reports
 
     def can_schedule_ahead(self) -> bool:
         """Whether to schedule the next step before the result of the one in flight is known.
@@ -127,33 +118,42 @@ class Scheduler:
         next prefill would queue anyway. Among many block-causal requests some block is always ending, so
         those do skip a step when enough others can decode.
         """
+        if self.kv.needs_victim:
+            return False  # the step in flight may free the pages that are lacking
         if self.batcher.backlogged:
             return True
         ready = list(filter(self._wants_decode, self._running.values()))
-        causal = sum(seq.prefix is not None for seq in ready)
-        return len(ready) == len(self._running) or causal >= ENOUGH_DECODES
+        if len(ready) == len(self._running):
+            return True
+        causal = [seq.footprint.decode_rows for seq in ready if seq.prefix is not None]
+        return len(causal) >= ENOUGH_DECODES or sum(causal) >= self._decode_rows
 
     def schedule(self) -> Step | None:
-        """The next step: every decode that is ready, then the prefills that fit. None if there is no work."""
-        passes = [(seq, self.begin_pass(seq)) for seq in filter(self._wants_decode, self._running.values())]
-        passes += self.admit(sum([len(pass_.rows) for _, pass_ in passes]))
+        """The next step: the decodes that are ready, then the prefills that fit. None if there is no work."""
+        if self.kv.growing:
+            self._grow()
+        passes = self.admit(0) if self.batcher.overdue else []  # one that is too wide to join any decodes
+        if not passes:
+            passes = self._begin_decodes()
+            passes += self.admit(sum([len(pass_.rows) for _, pass_ in passes]))
         if not passes:
             return None
         self._steps.append(passes)
-        by_slot, new, hand_offs = {}, [], []
+        by_slot, new, hand_offs, new_pages = {}, [], [], []
         for seq, pass_ in passes:
             assert seq.slot is not None
-            by_slot[seq.slot] = pass_
+            by_slot[seq.slot], table = pass_, seq.table
             if seq.is_new:
-                seq.is_new, state = False, seq.state
-                canvas = state.canvas.copy()
-                new.append(
-                    NewSequence(seq.slot, seq.pages, state.decoding, state.prompt, canvas, state.settled)
-                )
+                seq.is_new, seq.unsent = False, None
+                new.append(_new_sequence(seq, seq.slot))
+            elif seq.unsent:
+                (first, first_window), seq.unsent = seq.unsent, None
+                new_pages.append(NewPages(seq.slot, table.pages[first:], table.window_pages[first_window:]))
             if seq.hand_off and pass_.candidates:
-                written = seq.pages[: self._capacity.pages_for(pass_.keys)]
-                hand_offs.append(KVTransfer(seq.request, seq.attempt, written))
-        return Step(by_slot, new, [seq.request for seq, _ in passes], hand_offs)
+                written = self._capacity.pages_for(pass_.keys)
+                pages, window_pages = table.pages[:written], table.window_pages[:written]
+                hand_offs.append(KVTransfer(seq.request, seq.attempt, pages, None, window_pages))
+        return Step(by_slot, new, [seq.request for seq, _ in passes], hand_offs, new_pages)
 
     def finish(self, result: StepResult) -> list[Passed]:
         """Apply the result of the oldest step in flight, and return the reports for the Router."""
@@ -192,21 +192,26 @@ class Scheduler:
 
     def admit(self, decode_rows: int) -> list[tuple[WorkerSequence, Pass]]:
         """Begin the waiting prefills that fit in a step beside `decode_rows` rows of decodes."""
-        admitted = []
-        for seq in self.batcher.admit(decode_rows):
-            admitted.append((seq, pass_ := self.begin_pass(seq)))
+        admitted: list[tuple[WorkerSequence, Pass]] = []
+        # Each begins at once, so that the next can share the pages that it writes in the same step.
+        kept = _KEPT_FOR_PREFILLS if self._capacity.chunked else 0
+        self.batcher.admit(decode_rows, kept, lambda seq: admitted.append((seq, self.begin_pass(seq))))
+        for seq, pass_ in admitted:
             if not pass_.candidates:  # it only writes KV, so the next prefill need not wait for its result
                 seq.lacks_prompt_kv = False
-                self._queue_prefill(seq)
+                if not self._must_grow(seq):
+                    self._queue_prefill(seq)
             elif not seq.hand_off:
                 self._running[seq.request] = seq
         return admitted
 
-    def begin_pass(self, seq: WorkerSequence) -> Pass:
+    def begin_pass(self, seq: WorkerSequence, upcoming: Pass | None = None) -> Pass:
         """Build the sequence's next pass. Its slot and pages are not freed before the matching `end_pass`."""
-        pass_ = self._upcoming(seq)
+        pass_ = upcoming or self._upcoming(seq)
         if seq.prefix is not None:
-            pass_ = seq.prefix.begin_pass(seq.state, seq.pages, pass_)
+            pass_ = seq.prefix.begin_pass(seq.state, pass_)
+            if self._capacity.sliding and not seq.in_flight:
+                seq.table.slide(pass_.rows[0])
         if pass_.candidates:
             seq.awaited.append(pass_)
         seq.in_flight += 1
@@ -235,33 +240,56 @@ class Scheduler:
             self._queue_prefill(seq)
         elif seq.awaited and state.settled > seq.awaited[0].candidates[-1]:
             seq.awaited.clear()  # the pass that was scheduled ahead has nothing left to commit
+        if block_ended and not (left or seq.hand_off) and self._must_grow(seq):
+            del self._running[seq.request]
         reused = seq.prefix.reused if seq.prefix and pass_.prefill else 0
         return Passed(seq.request, seq.attempt, offsets, tokens, left, None, None, reused)
 
-    # The Batcher's `Allocator`:
+    def _add(self, command: Prefill | Fetch) -> WorkerSequence:
+        request, state, table = command.request, command.state, self.kv.new_table()
+        seq = WorkerSequence(request, command.attempt, state, Footprint.of(state), command.round, table)
+        if state.decoding.causal:
+            seq.prefix = Prefix(table, self._capacity.page_size, complete=isinstance(command, Fetch))
+        self.sequences[request] = seq
+        return seq
 
-    def can_allocate(self, seq: WorkerSequence) -> bool:
-        # A waiting fetch goes first, or smaller prefills could take the pages as fast as they are freed.
-        return not self._fetches and self._free_capacity.fits(seq.footprint)
+    def _begin_decodes(self) -> list[tuple[WorkerSequence, Pass]]:
+        """Begin as many of the ready decodes as fit a step. Those that are left out go first in the next."""
+        passes: list[tuple[WorkerSequence, Pass]] = []
+        room = self._decode_rows
+        for seq in filter(self._wants_decode, self._running.values()):
+            upcoming = self._upcoming(seq)
+            room -= len(upcoming.rows)
+            if room < 0 and passes:
+                for begun, _ in passes:
+                    self._running[begun.request] = self._running.pop(begun.request)
+                break
+            passes.append((seq, self.begin_pass(seq, upcoming)))
+        return passes
 
-    def allocate(self, seq: WorkerSequence) -> None:
-        # A shared page is charged to each holder, so the Router can count free pages without knowing of it.
-        self._free_capacity.take(seq.footprint)
-        self.pages.share(shared := self._cached_pages(seq))
-        seq.pages = shared + self.pages.allocate(self._capacity.pages_for(seq.footprint.tokens) - len(shared))
-        seq.slot = self._free_slots.pop()
+    def _must_grow(self, seq: WorkerSequence) -> bool:
+        """If the request lacks pages for its next pass, let it wait for them, and say so."""
+        if seq.prefix is None or not self.kv.lacks_pages(seq):
+            return False
+        self.kv.growing[seq.request] = seq
+        return True
 
-    def cut(self, seq: WorkerSequence, tokens: int, budget: int) -> int:
-        if seq.prefix is None:
-            return tokens
-        if seq.slot is None:
-            self._cached_pages(seq)
-        rows = self._upcoming(seq).rows
-        return seq.prefix.cut(seq.state.decoding.attention_block, range(rows[0], rows[-1] + 1), budget)
+    def _grow(self) -> None:
+        for seq in self.kv.grow():
+            if seq.prefix is not None and not seq.prefix.complete:
+                self._queue_prefill(seq)
+            else:
+                self._running[seq.request] = seq
+        if self.kv.needs_victim and not self._steps:
+            # It keeps its pages until the Router's `Release`, which also ends any transfer to or from them.
+            self._halt(victim := self.kv.choose_victim(self.sequences.values()))
+            self._preempted.append(Preempted(victim.request, victim.attempt))
 
     def _land(self, seq: WorkerSequence, pass_: Pass) -> bool:
         """Note that a pass is no longer in flight, and say whether its result is still wanted."""
         seq.in_flight -= 1
+        if self._capacity.sliding and seq.prefix is not None:
+            seq.table.slide(pass_.rows[0] if pass_.candidates else pass_.keys)
         if not seq.awaited or seq.awaited[0] is not pass_:
             self._free_if_unused(seq)
             return False
@@ -287,28 +315,21 @@ class Scheduler:
             report.scores = writes.scores()
         if writes.failure is not None:
             del self._running[seq.request]
-        elif seq.state.commit(report.offsets, report.tokens, report.final) and not self._stays(seq.state):
-            report.left = True
-            self._release(seq)
+        elif seq.state.commit(report.offsets, report.tokens, report.final):
+            if not self._stays(seq.state):
+                report.left = True
+                self._release(seq)
+            elif self._must_grow(seq):
+                del self._running[seq.request]
         return [report]
 
     def _fail_pass(self, seq: WorkerSequence, pass_: Pass) -> list[Passed]:
         """End a pass whose logits were not finite. Its request runs no more, and its KV is not reused."""
-        self.pages.uncache(seq.pages)
+        seq.table.uncache()
         if not self._land(seq, pass_):
             return []
-        seq.awaited.clear()
-        self._running.pop(seq.request, None)
+        self._halt(seq)
         return [Passed(seq.request, seq.attempt, [], [], left=False, not_finite=True)]
-
-    def _prefix_for(self, state: RequestState, complete: bool) -> Prefix | None:
-        causal = policy_of(state) is BLOCK_CAUSAL
-        return Prefix(self.pages, self._capacity.page_size, complete) if causal else None
-
-    def _cached_pages(self, seq: WorkerSequence) -> list[int]:
-        if seq.prefix is None or seq.prefix.complete:
-            return []
-        return seq.prefix.look_up(seq.state, self._upcoming(seq).rows[0])
 
     def _wants_decode(self, seq: WorkerSequence) -> bool:
         """Whether to decode it in the next step. With a pass in flight this is a guess, and may waste one."""
@@ -329,6 +350,10 @@ class Scheduler:
             return self._builder.rebuild(seq.state)
         return self._builder.next_pass(seq.state, seq.awaited[0] if seq.awaited else None)
 
+    def _next_rows(self, seq: WorkerSequence) -> range:
+        rows = self._upcoming(seq).rows
+        return range(rows[0], rows[-1] + 1)
+
     def _stays(self, state: RequestState) -> bool:
         """Whether a request whose turn has ended begins the next one here."""
         keep = self._keep.requests
@@ -340,18 +365,26 @@ class Scheduler:
         rows, allocated = len(self._upcoming(seq).rows), seq.slot is not None
         self.batcher.add(seq, rows, (seq.round, seq.request), allocated, *rank)
 
-    def _release(self, seq: WorkerSequence) -> None:
-        del self.sequences[seq.request]
-        self._running.pop(seq.request, None)
-        self._fetches.pop(seq.request, None)
+    def _halt(self, seq: WorkerSequence) -> None:
+        """Begin no more passes of the request, and ignore those in flight."""
+        for waiting in (self._running, self.kv.fetches, self.kv.growing):
+            waiting.pop(seq.request, None)
         self.batcher.remove(seq)
         seq.awaited.clear()
+
+    def _release(self, seq: WorkerSequence) -> None:
+        del self.sequences[seq.request]
+        self._halt(seq)
         seq.released = True
         self._free_if_unused(seq)
 
     def _free_if_unused(self, seq: WorkerSequence) -> None:
         if seq.released and not seq.in_flight and seq.slot is not None:
-            self._free_capacity.give_back(seq.footprint)
-            self.pages.release(seq.pages)
-            self._free_slots.append(seq.slot)
-            seq.slot = None
+            self.kv.free(seq)
+
+
+def _new_sequence(seq: WorkerSequence, slot: int) -> NewSequence:
+    """It has copies of the lists that change."""
+    state, pages, window_pages = seq.state, seq.table.pages.copy(), seq.table.window_pages.copy()
+    canvas = state.canvas.copy()
+    return NewSequence(slot, pages, state.decoding, state.prompt, canvas, state.settled, window_pages)

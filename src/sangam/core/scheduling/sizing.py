@@ -3,13 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from sangam.core.errors import ConfigError
 from sangam.core.layout import Role
-from sangam.core.scheduling.capacity import Capacity
+from sangam.core.scheduling.capacity import Capacity, WindowPool
 from sangam.core.settings import Settings
 
 GIB = 2**30
+_MAX_TABLE_SIZE = 2**31 - 1  # the slots' tokens are numbered in 32 bits
+# The sliding layers' part of the KV memory. With DiffusionGemma, both pools then fill up together when
+# requests have about 3,000 tokens.
+_WINDOW_SHARE = 0.8
+# A context that memory limits leaves this much room, so that a worker that replaces this one can hold it too.
+_CONTEXT_SHARE = 7 / 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,15 @@ class MemoryBudget:
         return replace(self, available=self.available - size)
 
 
+class SlidingLayers(NamedTuple):
+    """What sizing needs to know of the layers that have a window."""
+
+    window: int
+    block_length: int  # the longest that a request can have
+    token_bytes: int
+    most_tokens: float = math.inf
+
+
 def fit_capacity(
     settings: Settings,
     role: Role,
@@ -39,18 +55,70 @@ def fit_capacity(
     step_bytes: Callable[[int], int],
     kv_token_bytes: int,
     most_tokens: float = math.inf,
+    *,
+    chunked: bool = False,
+    position_bytes: int = 0,
+    sliding: SlidingLayers | None = None,
 ) -> Capacity:
-    """Reserve `step_bytes(rows)` for the largest step, and make the rest a KV pool of up to `most_tokens`."""
-    page_size, page_bytes = settings.page_size, settings.page_size * kv_token_bytes
-    capacity = Capacity(0, page_size, settings.max_num_seqs, settings.token_budget_of(role), max_length)
+    """Reserve `step_bytes(rows)` for the largest step, and make the rest a KV pool of up to `most_tokens`.
+
+    The runner's tables take `position_bytes` for each position of the context. Without --max-model-len, a
+    `chunked` model's context shrinks to what memory holds. `kv_token_bytes` leaves out the `sliding` layers.
+    """
+    size, slots = settings.page_size, settings.max_num_seqs
+    page_bytes, max_length = size * kv_token_bytes, min(max_length, _MAX_TABLE_SIZE // slots)
+    capacity = Capacity(0, size, slots, settings.token_budget_of(role), max_length, chunked)
     rows, remedy = capacity.step_rows, "lower --token-budget, --max-num-seqs or --max-model-len"
     memory = memory.take(step_bytes(rows), f"a step of {rows} rows", remedy)
-    pages = capacity.pages_for(settings.kv_cache_tokens or max_length)
-    if settings.kv_cache_tokens:
-        memory.take(pages * page_bytes, "the KV pool", "lower --kv-cache-tokens")
-    else:
-        memory.take(pages * page_bytes, f"the KV of {max_length} tokens", "lower --max-model-len")
-        fitting = int(memory.available * memory.pool_share) // page_bytes
-        pages = min(max(fitting, pages), capacity.slots * pages)
-    pages = int(min(pages, most_tokens / page_size))
-    return replace(capacity, pages=pages, max_length=min(max_length, pages * page_size))
+    given = capacity.pages_for(settings.kv_cache_tokens or 0)
+    if given:
+        max_length = min(max_length, given * size)
+    elif chunked and settings.max_model_len is None:
+        max_length = _context_that_fits(capacity, memory, kv_token_bytes + position_bytes, sliding)
+    capacity = replace(capacity, max_length=max_length)
+
+    remedy = "lower --kv-cache-tokens" if given else "lower --max-model-len"
+    memory = memory.take(max_length * position_bytes, f"a context of {max_length} tokens", remedy)
+    pages = given or capacity.pages_for(max_length)
+    left = memory.take(
+        pages * page_bytes, "the KV pool" if given else f"the KV of {max_length} tokens", remedy
+    )
+    for_pools = int(memory.available * memory.pool_share)
+    if sliding is not None:
+        window_bytes = size * sliding.token_bytes
+        fair = min(for_pools * _WINDOW_SHARE / window_bytes, for_pools / (window_bytes + page_bytes))
+        pool = _window_pool(capacity, sliding, min(given or int(fair), left.available // window_bytes))
+        left.take(pool.pages * window_bytes, "the KV of the sliding layers", remedy)
+        capacity, for_pools = replace(capacity, sliding=pool), for_pools - pool.pages * window_bytes
+    if not given:
+        pages = min(max(for_pools // page_bytes, pages), slots * pages)
+    pages = int(min(pages, most_tokens / size))
+    return replace(capacity, pages=pages, max_length=min(max_length, pages * size))
+
+
+def _context_that_fits(
+    capacity: Capacity, memory: MemoryBudget, token_bytes: int, sliding: SlidingLayers | None
+) -> int:
+    room, available = memory.available * memory.pool_share, memory.available
+    if sliding is not None:
+        page_bytes = capacity.page_size * sliding.token_bytes
+        least, most = (_window_pool(capacity, sliding, pages).pages * page_bytes for pages in (0, 2**31))
+        room, available = room - max(min(room * _WINDOW_SHARE, most), least), available - least
+    # A short context is worth more than the pool's share of the memory.
+    tokens = max(room / token_bytes, min(capacity.prefill_rows / _CONTEXT_SHARE, available / token_bytes))
+    if tokens * _CONTEXT_SHARE >= capacity.max_length:
+        return capacity.max_length
+    unit = max(capacity.page_size, 1024 if tokens > 2048 else 2)
+    return min(max(round(tokens * _CONTEXT_SHARE) // unit, 1) * unit, capacity.max_length)
+
+
+def _window_pool(capacity: Capacity, sliding: SlidingLayers, pages: int) -> WindowPool:
+    """A pool of about `pages`: enough for any one request, and no more than all the slots can use."""
+    block, size, whole = sliding.block_length, capacity.page_size, capacity.pages_for(capacity.max_length)
+    share = min(capacity.pages_for(sliding.window + 2 * block) + 1, whole)
+    least = min(share + capacity.pages_for(block), whole)  # a chunk of one block joins the last pass's rows
+    most = capacity.slots * share + min(2 * capacity.pages_for(capacity.token_budget), capacity.slots * whole)
+    pages = max(int(min(pages, most, sliding.most_tokens / size)), least)
+    # Two chunks can be in flight, and should leave at least half of the pool to other requests.
+    chunk = min(capacity.token_budget, pages * size // 4, (pages - share * (pages < whole)) * size)
+    return WindowPool(pages, sliding.window, share, max(chunk, block))

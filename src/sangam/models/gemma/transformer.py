@@ -18,10 +18,9 @@ from sangam.models.transformer import Transformer, TrunkRows, attention_shapes, 
 from sangam.models.weights import Weights
 
 
-def table_bytes(spec: ModelSpec, slots: int, positions: int, dtype: torch.dtype) -> int:
-    """What a `GemmaTransformer` allocates besides its workspace: the signals, and RoPE's tables."""
-    rotated = sum(one.head_size - one.unrotated_size for one in _rope_specs(spec))
-    return (_signal_rows(spec, slots) * spec.hidden_size + positions * rotated) * dtype.itemsize
+def signal_bytes(spec: ModelSpec, slots: int, dtype: torch.dtype) -> int:
+    """What a `GemmaTransformer` allocates besides its workspace and RoPE's tables."""
+    return _signal_rows(spec, slots) * spec.hidden_size * dtype.itemsize
 
 
 def _signal_rows(spec: ModelSpec, slots: int) -> int:
