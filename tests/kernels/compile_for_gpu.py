@@ -16,10 +16,13 @@ from sangam.core.scheduling.capacity import Capacity
 from sangam.engine.runner import Runner
 from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV
 from sangam.kernels.experts.tables import ExpertScratch
+from sangam.kernels.fp8 import FP8, FP8Matrix
+from sangam.kernels.gemma.tables import Branch, NormedCopy
 from sangam.kernels.gpu import GPU
 from sangam.kernels.lora.tables import CHUNK, AdapterScratch, AdapterStack, AdapterTiles
 from sangam.kernels.packed.codes import AT_LOAD, Scheme
 from sangam.kernels.packed.matrix import PackedMatrix
+from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.kernels.sampling.launch import choose
 from sangam.kernels.triton_backend import TritonKernels
 from sangam.models.config import spec_from_config
@@ -117,6 +120,19 @@ def trace_large_heads(capability):
         kernels.attention_for(shape).run(x, AttentionWork([], index, index), kv, 0, x)
 
 
+def trace_gemma_rows():
+    """The row-wise kernels of DiffusionGemma, which are the same on every GPU but for dependent launch."""
+    kernels = TritonKernels(16, 2, 512, torch.bfloat16, GPU(True, 132), CPU)
+    x, index = torch.empty(1, 2816, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    branch, rounded = Branch(x, x), NormedCopy(x, FP8Matrix(x.to(FP8), torch.empty(1)))
+    kernels.add_signal(x, 53.0, x, index, 1e-6)
+    kernels.add_attention(x, branch, rounded, NormedCopy(x, x), NormedCopy(x, x), 1e-6)
+    kernels.add_mlps(x, branch, branch, x, x, index, rounded, 1e-6)
+    kernels.scatter(x, index, x)
+    qkv, kv = x.new_empty(1, 18 * 512), PagedKV(x.new_empty(1, 2, 1, 2, 128, 512), index)
+    kernels.norm_heads_and_store(qkv, 16, index, index, x[:, :128], kv, 0, RMSNorm(x, 1e-6))
+
+
 def trace_adapters(capability):
     """The layers with the most parts, at a rank of 16 and at the most that one launch takes."""
     spec, kernels = two_layers_of("llada-8b-instruct", capability)
@@ -141,5 +157,7 @@ if __name__ == "__main__":
         trace_packed_products(int(sys.argv[1]))
         trace_large_heads(int(sys.argv[1]))
         trace_adapters(int(sys.argv[1]))
+    if sys.argv[1] == "90":
+        trace_gemma_rows()
     for kernel in kernels.values():
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))

@@ -80,11 +80,11 @@ def test_the_published_configs_are_known():
 @pytest.mark.parametrize("architecture", BY_ARCHITECTURE)
 def test_a_key_that_changes_any_family_is_refused_in_all_unless_it_is_off(architecture):
     config, changes = BY_ARCHITECTURE[architecture], CHANGES.copy()
-    if "text_config" in config:  # DiffusionGemma has these two
+    if text := config.get("text_config"):  # DiffusionGemma has these two
         del changes["final_logit_softcapping"], changes["layer_types"]
     for key, value in changes.items():
         with pytest.raises(ConfigError, match=f"not supported: {key} to"):
-            spec_from_config(config | {key: value})
+            spec_from_config(config | ({"text_config": text | {key: value}} if text else {key: value}))
     spec = assert_known(config)
     scale = 1.0 if spec.gemma else spec.head_size**-0.5
     off = dict.fromkeys(CHANGES) | {"logit_scale": 1.0, "attention_multiplier": scale}
