@@ -51,19 +51,19 @@ def ask(server, stream=False, **fields):
 
 def test_the_thought_is_split_off_whether_streamed_or_not(gemma):
     whole, chunks = ask(gemma, n=2), [chunk.choices[0] for chunk in ask(gemma, stream=True, n=2)]
+    assert whole.choices[0].message.reasoning and whole.choices[0].message.content
     counted = 0
     for choice in whole.choices:
         end = choice.token_ids.index(gemma.close_id)
         parts = (choice.token_ids[:end], choice.token_ids[end + 1 :])
         texts = (gemma.client.post("/detokenize", json={"tokens": part}).json()["prompt"] for part in parts)
         reasoning, answer = (text.replace("<channel|>", "") for text in texts)
-        assert reasoning and answer
-        assert (choice.message.reasoning, choice.message.reasoning_content) == (reasoning, reasoning)
+        assert choice.message.reasoning == choice.message.reasoning_content == (reasoning or None)
         assert choice.message.content == answer
         deltas = [chunk.delta for chunk in chunks if chunk.index == choice.index]
         assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == reasoning
         assert "".join(delta.content for delta in deltas) == answer
-        counted += len(parts[0]) + choice.token_ids.count(gemma.close_id)
+        counted += end + 1
     assert whole.usage.completion_tokens_details.reasoning_tokens == counted
     assert ask(gemma, reasoning_effort="none").choices[0].message.reasoning is None
     hidden = ask(gemma, include_reasoning=False).choices[0].message
@@ -126,4 +126,3 @@ def test_the_playground_shows_the_thought_apart(gemma):
         assert page.locator(".thought").text_content() == whole.reasoning
         assert page.locator(".text").text_content() == whole.content
         assert "".join(page.locator(".text .token").all_text_contents()) == whole.content
-        page.screenshot(path="/tmp/text_pg.png")

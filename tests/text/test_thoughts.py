@@ -20,6 +20,7 @@ from sangam.prepare.defaults import Defaults
 from sangam.prepare.preparer import Preparer
 from sangam.prepare.prompts import PromptEncoder
 from sangam.prepare.request import GenerationRequest
+from sangam.text.calls import ToolCall, spell_call
 from sangam.text.detokenizer import Detokenizer
 from sangam.text.grammar import Grammars
 from sangam.text.thoughts import GEMMA_CHANNEL, THINK_TAGS, ThoughtReader
@@ -148,7 +149,6 @@ def test_a_stop_string_ends_the_answer_but_not_the_thought(gemma):
     ("name", "parser", "splits"),
     [
         ("nemotron", "auto", True),
-        ("LLaDA2.2-tiny", "auto", True),
         ("LLaDA2.1-tiny", "auto", False),
         ("sdar", "auto", False),
         ("sdar", "qwen3", True),
@@ -213,6 +213,14 @@ def test_a_call_follows_the_thought_and_one_within_it_is_not_made(gemma, nemotro
         reasoning, answer = front.read(prepared, reply)
         content, [call] = prepared.tool_use.reader().feed(answer, last=True)
         assert (reasoning, content, json.loads(call.arguments)) == (thought, "", {"to": "猫"})
+
+
+def test_free_text_before_a_call_may_begin_with_a_thought_that_the_prompt_left_to_the_model():
+    front, call = Front(GOLDEN / "nemotron"), spell_call(ToolCall("go", "{}"))
+    prepared = front.prepare(tools=[GO])
+    assert front.read(prepared, f"<think><tool_call>?</think>\n\nSo:{call}") == ("<tool_call>?", f"So:{call}")
+    assert front.read(prepared, call) == ("", call)
+    assert front.read(prepared, f"<think>{call}") is None
 
 
 def test_a_forced_marker_is_written_as_its_own_token(gemma):

@@ -72,7 +72,7 @@ class ThoughtReader:
                 self._held = "" if last else self._held[len(certain) :]
                 break
             self._held, self.inside = self._held[found.end() :], found[0] == self.form.opening
-            self._expected, thought = "label" if self.inside else "gap", True
+            self._expected = "label" if self.inside else "gap"
         if thought or self.inside:
             self.tokens, self._undecided = self.tokens + self._undecided, 0
         elif not self._held:
