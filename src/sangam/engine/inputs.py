@@ -92,12 +92,15 @@ class HeadInputs:
     ) -> None:
         self._size, self._kernels, self._slots, self._shifted = size, kernels, slots, spec.shifted
         sizes = dict.fromkeys(("trunk_row", "token_index", "position", "pass_index"), size)
+        self._canvas = spec.block_length or 0 if spec.method == "denoise" else 0
+        sizes["signal_row"] = size if self._canvas else 0
         sizes["counts"] = passes * len(PassCounts._fields)
         sizes["rules"] = passes * len(PassRule._fields)
         sizes["adapters"] = adapters and AdapterTiles.table_size(size, adapters)
         tables, self.attention = _with_attention(sizes, size, passes, kernels, slots, spec)
         self._tables = tables
         self.trunk_rows = tables["trunk_row"]
+        self.signal_rows = tables["signal_row"]  # where self-conditioning keeps each row's soft embedding
         self.adapters = AdapterTiles(tables["adapters"]) if adapters else None
         self.candidates = Candidates(
             tables["token_index"],
@@ -149,6 +152,10 @@ class HeadInputs:
             host["trunk_row"][:real] = trunk_rows
             if self.attention.limits is not None:
                 host["limits"][:real] = ((positions - shifts) // blocks + 1) * blocks
+            if self._canvas:
+                firsts = np.array([span.first_row for span in spans])[indices]
+                host["signal_row"][:real] = row_slots * self._canvas + np.arange(real) - firsts
+                host["signal_row"][real:] = -1
             host["counts"][: len(counts)] = counts
             host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)
             if self.adapters is not None:

@@ -183,9 +183,11 @@ class Runner:
             model.kernels.choose(*rows, self._choice[start:stop], self._confidence[start:stop])
             for processed in self._processed:
                 processed.revise(logits, start, inputs.candidates, self._choice, self._confidence)
-            if self._summarizes:
-                probabilities = raw if spec.method == "denoise" else None
-                model.kernels.summarize(*rows, self._summary[start:stop], probabilities)
+            if spec.method == "denoise":
+                model.kernels.summarize(*rows, self._summary[start:stop], raw)
+                model.condition(raw, inputs.signal_rows[start:stop])
+            elif self._summarizes:
+                model.kernels.summarize(*rows, self._summary[start:stop], None)
         model.kernels.commit(
             self.slots.tokens, inputs.candidates, self._choice, self._confidence, self._committed
         )

@@ -42,6 +42,7 @@ class ModelMethod:
             edit_tokens=spec.edit_tokens,
             routing_block=spec.causal_block or 1 if spec.edit_tokens else 1,
             vocab_size=spec.vocab_size,
+            defaults=checkpoint.loop_defaults,
         )
 
 
