@@ -18,10 +18,13 @@ from tests.servers import Server
 MAX_TOKENS = 256
 
 
+def random_prompt():
+    return random.choices(range(1000, 100_000), k=random.randint(768, 831))
+
+
 async def tokens_per_s(url, clients, fields):
     async def ask(client):
-        prompt = random.choices(range(1000, 100_000), k=random.randint(768, 831))
-        body = {"prompt": prompt, "max_tokens": MAX_TOKENS, "ignore_eos": True} | fields
+        body = {"prompt": random_prompt(), "max_tokens": MAX_TOKENS, "ignore_eos": True} | fields
         response = await client.post("/v1/completions", json=body)
         return response.raise_for_status().json()["usage"]
 

@@ -32,6 +32,23 @@ def run(loop, steps):
     torch.cuda.synchronize()
 
 
+def profile_kernels(work):
+    """The milliseconds from the first kernel to the last, and each kernel's share of them."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        work()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    times, busy_until = Counter(), min(event.time_range.start for event in events)
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        start, end = event.time_range.start, event.time_range.end
+        name = "library GEMM" if any(word in event.name for word in LIBRARY_GEMMS) else event.name[:24]
+        times["idle"] += max(start - busy_until, 0)
+        times[name] += max(end - max(start, busy_until), 0)
+        busy_until = max(busy_until, end)
+    total = times.total()
+    shares = (f"{name} {100 * us / total:.1f}%" for name, us in times.most_common() if us > total / 2000)
+    return total / 1000, ", ".join(shares)
+
+
 class Worker:
     def __init__(self, name, **options):
         self.shape = SHAPES[name]
@@ -70,25 +87,8 @@ class Worker:
     def breakdown(self, scenario, steps):
         loop = self.start(scenario)
         run(loop, SETTLING_STEPS)
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            run(loop, steps)
-        events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-        times, busy_until = Counter(), min(event.time_range.start for event in events)
-        for event in sorted(events, key=lambda event: event.time_range.start):
-            start, end = event.time_range.start, event.time_range.end
-            name = "library GEMM" if any(word in event.name for word in LIBRARY_GEMMS) else event.name[:24]
-            times["idle"] += max(start - busy_until, 0)
-            times[name] += max(end - max(start, busy_until), 0)
-            busy_until = max(busy_until, end)
-        shares = (
-            f"{name} {100 * us / times.total():.1f}%"
-            for name, us in times.most_common()
-            if us > times.total() / 2000
-        )
-        print(
-            f"  {scenario}, {steps} steps of {times.total() / steps / 1000:.2f} ms: {', '.join(shares)}",
-            flush=True,
-        )
+        milliseconds, shares = profile_kernels(lambda: run(loop, steps))
+        print(f"  {scenario}, {steps} steps of {milliseconds / steps:.2f} ms: {shares}", flush=True)
 
 
 def main():
