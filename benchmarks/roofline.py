@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 
 from benchmarks.serving import gpu_busy_share
-from benchmarks.shapes import CONFIGS, LONGEST_ARXIV_ROW
+from benchmarks.shapes import BYTES_PER_S, CONFIGS, FLOPS_PER_S, LONGEST_ARXIV_ROW
 from sangam import SamplingParams
 from sangam.bench import BenchSettings, run_bench
 from sangam.bench.load import scenario_requests
@@ -15,7 +15,6 @@ from sangam.models.checkpoint import open_checkpoint
 from sangam.prepare.decoding import Limits, resolve
 from tests.servers import Server
 
-FLOPS_PER_S, BYTES_PER_S = 690e12, 3.0e12
 TOKENS_PER_PASS = 2
 REQUESTS = {"sdar-8b-chat": 512, "llada-moe-7b-a1b": 128}  # enough that the last long replies matter little
 

@@ -8,6 +8,7 @@ from sangam.models.checkpoint import open_checkpoint
 
 CONFIGS = Path(__file__).parents[1] / "tests" / "data" / "configs"
 LONGEST_ARXIV_ROW = 4480
+FLOPS_PER_S, BYTES_PER_S = 690e12, 3.0e12  # an H100's
 
 
 @dataclass(frozen=True)

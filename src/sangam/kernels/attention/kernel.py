@@ -150,6 +150,30 @@ def attend(
 
 
 @triton.jit
+def _add_parts(
+    sums: tl.tuple,
+    part_outputs: tl.tensor,
+    part_weights: tl.tensor,
+    first_rows: tl.tensor,
+    real: tl.tensor,
+    parts: tl.tensor,
+    STRIDE: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """Everything is [SLICE, HEAD] and unrolled, so that all loads go out at once and no threads exchange."""
+    peak, total, mixed = sums
+    HEAD: tl.constexpr = mixed.shape[1]
+    for part in tl.static_range(AT_ONCE):
+        rows, wanted = first_rows + part * STRIDE, tl.where(part < parts, real, False)
+        log_weight = tl.load(part_weights + rows, wanted, -1e30)
+        output = tl.load(part_outputs + rows * HEAD + tl.arange(0, HEAD)[None, :], wanted, 0.0)
+        new_peak = tl.maximum(peak, log_weight)
+        decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_weight - new_peak)
+        total, mixed, peak = total * decay + weight, mixed * decay + output * weight, new_peak
+    return peak, total, mixed
+
+
+@triton.jit
 def merge(
     out: tl.tensor,
     merges: tl.tensor,
@@ -167,6 +191,7 @@ def merge(
     kv_head = tl.program_id(1)
     in_tile = tl.program_id(2) * SLICE + tl.arange(0, SLICE)
     dims = tl.arange(0, HEAD)
+    STRIDE: tl.constexpr = KV_HEADS * ROWS
     items = tl.load(merges)
     await_inputs(EARLY)
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
@@ -174,20 +199,17 @@ def merge(
         packed = tl.load(record + 1) + in_tile
         real = (packed < tl.load(record + 2))[:, None]
         first_part, parts = tl.load(record + 6), tl.load(record + 7)
-        # Everything is [SLICE, HEAD] and unrolled, so that all loads go out at once and no threads exchange.
-        peak = tl.full([SLICE, HEAD], -1e30, tl.float32)
-        total = tl.zeros([SLICE, HEAD], tl.float32)
-        mixed = tl.zeros([SLICE, HEAD], tl.float32)
-        for done in range(0, parts, AT_ONCE):
-            for index in tl.static_range(AT_ONCE):
-                part = done + index
-                part_rows = (((first_part + part) * KV_HEADS + kv_head) * ROWS + in_tile)[:, None]
-                wanted = tl.where(part < parts, real, False)
-                log_weight = tl.load(part_weights + part_rows, wanted, -1e30)
-                output = tl.load(part_outputs + part_rows * HEAD + dims[None, :], wanted, 0.0)
-                new_peak = tl.maximum(peak, log_weight)
-                decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_weight - new_peak)
-                total, mixed, peak = total * decay + weight, mixed * decay + output * weight, new_peak
+        part_rows = ((first_part * KV_HEADS + kv_head) * ROWS + in_tile)[:, None]
         row = (tl.load(record) + packed // GROUP).to(tl.int64)
         starts = (row * (KV_HEADS * GROUP) + kv_head * GROUP + packed % GROUP) * HEAD
-        tl.store(out + starts[:, None] + dims[None, :], mixed / total, real)
+        zeros = tl.zeros([SLICE, HEAD], tl.float32)
+        sums = (zeros - 1e30, zeros, zeros)
+        # The usual case has no loop, whose sums the compiler would pass through shared memory.
+        if parts <= AT_ONCE:
+            joined = _add_parts(sums, part_outputs, part_weights, part_rows, real, parts, STRIDE, AT_ONCE)
+            tl.store(out + starts[:, None] + dims[None, :], joined[2] / joined[1], real)
+        else:
+            for done in range(0, parts, AT_ONCE):
+                rows = part_rows + done * STRIDE
+                sums = _add_parts(sums, part_outputs, part_weights, rows, real, parts - done, STRIDE, AT_ONCE)
+            tl.store(out + starts[:, None] + dims[None, :], sums[2] / sums[1], real)

@@ -80,10 +80,10 @@ class TiledAttention(PlainAttention):
         tiling, rows, early = self.tiling, len(queries), self._gpu.native_hopper
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
-        fits_gluon = kv.pool.itemsize == 2 and page_size >= 128 and head_size == 128 and work.limits is None
+        fits_gluon = kv.pool.itemsize == 2 and page_size >= tiling.wide.keys and head_size in (128, 256)
         gluon = early and _HAS_GLUON and fits_gluon and tiling.most_wide(rows) > 0
         if gluon:
-            self._attend_on_hopper(queries, wide, kv, layer, out)
+            self._attend_on_hopper(queries, wide, work.limits, kv, layer, out)
         elif tiling.most_wide(rows):
             programs = rows * tiling.group // tiling.wide.rows + 4
             self._attend(queries, wide, work.limits, programs, kv, layer, out, narrow=False)
@@ -128,14 +128,17 @@ class TiledAttention(PlainAttention):
             num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True, launch_pdl=early,
         )  # fmt: skip
 
-    def _attend_on_hopper(self, queries: Tensor, tiles: Tensor, kv: PagedKV, layer: int, out: Tensor) -> None:
+    def _attend_on_hopper(
+        self, queries: Tensor, tiles: Tensor, limits: Tensor | None, kv: PagedKV, layer: int, out: Tensor
+    ) -> None:
         from sangam.kernels.attention import hopper_kernel
 
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         pool = hopper_kernel.describe_pool(kv.pool.view(-1, head_size), self.tiling.wide.keys)
         hopper_kernel.attend_wide[self._gpu.processors,](
             queries, queries.stride(0), out, pool, *_first_rows(kv, layer), kv.page_table, tiles,
-            self._scale, kv.page_table.shape[1], kv_heads, self.tiling.group, page_size, _RING_SLOTS,
+            tiles if limits is None else limits, self._scale, kv.page_table.shape[1],
+            kv_heads, self.tiling.group, page_size, _RING_SLOTS, limits is not None,
             num_warps=4, maxnreg=168,  # registers for each of its 384 threads
             enable_fp_fusion=True, launch_pdl=True,
         )  # fmt: skip
