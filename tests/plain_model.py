@@ -65,7 +65,17 @@ class PlainModel:
             x = x + self.linear(gated, "down", layer)
         return self.norm(x, "final_norm") @ self.weight("embedding" if spec.tied_embeddings else "head").T
 
-    def generate(self, prompt, canvas, block, cache, suffix_window=None, reuse_prompt=False, threshold=0.9):
+    def generate(
+        self,
+        prompt,
+        canvas,
+        block,
+        cache,
+        suffix_window=None,
+        reuse_prompt=False,
+        threshold=0.9,
+        grow_canvas=False,
+    ):
         """The canvas, the pass that fixed each position, and the number of passes."""
         mask, shift = self.spec.mask_id, int(self.spec.shifted)
         ids, fixed_at, store, number = torch.tensor(prompt + [mask] * canvas), {}, {}, 0
@@ -73,6 +83,7 @@ class PlainModel:
             end, first_pass = start + block, number
             edge = len(ids) if suffix_window is None else end + suffix_window
             visible = [i for i in range(len(ids)) if i < edge or i == len(ids) - 1]
+            visible = visible[:end] if grow_canvas else visible
             while candidates := [i for i in range(start, end) if i not in fixed_at]:
                 refresh, run = cache == "none" or number == first_pass, visible
                 if not refresh:

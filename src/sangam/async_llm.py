@@ -16,7 +16,7 @@ from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
 from sangam.models.spec import NO_MASK, ModelSpec
 from sangam.params import SamplingParams, in_terms_of_flags
-from sangam.prepare.decoding import MAX_DEFAULT_GEN_LENGTH, Limits, resolve
+from sangam.prepare.decoding import Limits, resolve
 from sangam.prepare.defaults import Defaults
 from sangam.prepare.methods import ModelMethod
 from sangam.prepare.preparer import Preparer
@@ -276,10 +276,9 @@ class AsyncLLM:
         return self._loaded
 
     def _usable_limits(self, loaded: _Loaded) -> Limits:
-        usual = MAX_DEFAULT_GEN_LENGTH if loaded.spec.causal_block is None else None
         limits = Limits(
             max_length=loaded.cluster.max_length,
-            max_default_gen_length=self._max_default_gen_length or usual,
+            max_default_gen_length=self._max_default_gen_length,
             stop_ids=loaded.vocabulary.stop_ids,
             token_limit=loaded.vocabulary.token_limit,
             shifted=loaded.spec.shifted,

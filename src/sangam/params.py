@@ -45,6 +45,9 @@ class SamplingParams:
         "Canvas size, rounded up to whole blocks. By default max_tokens, or 256, as far as fits. A "
         "block-causal model's reaches to the end of the context."
     )
+    grow_canvas: StrictBool | None = _flag(
+        "No masks stand beyond the open block, so a reply needs no length. The default for iLLaDA."
+    )
     block_length: _Length | None = _flag(
         "Positions unmasked together; 32 by default, or a block-causal model's own."
     )

@@ -15,6 +15,8 @@ OPTIONS = [
     {"cache": "dual", "suffix_window": 12},
     {"cache": "prefix", "suffix_window": 12, "reuse_prompt": True},
     {"cache": "none", "suffix_window": 0, "reuse_prompt": True},
+    {"cache": "dual", "grow_canvas": True},
+    {"cache": "prefix", "grow_canvas": True, "reuse_prompt": True},
 ]
 
 

@@ -38,6 +38,7 @@ def decodings(draw):
         schedule=draw(st.sampled_from(["even", "time"])),
         stop_ids=draw(st.sampled_from([(), (0,)])),
         causal=not template and draw(st.integers(0, 2)) == 0,
+        grow_canvas=not template and draw(st.integers(0, 2)) == 0,
         sub_block=draw(st.sampled_from([None, None, 2])),
         cache_salt=draw(st.sampled_from(["", "", None])),
     )
@@ -46,7 +47,8 @@ def decodings(draw):
 def fitted(prompt, decoding):
     """A block-causal canvas ends on a block's edge, so it depends on the prompt."""
     if not decoding.causal:
-        return replace(decoding, sub_block=None)
+        window = None if decoding.grow_canvas else decoding.suffix_window
+        return replace(decoding, sub_block=None, suffix_window=window)
     lead = len(prompt) % decoding.block_length
     gen_length = decoding.gen_length - lead
     return replace(
@@ -57,6 +59,7 @@ def fitted(prompt, decoding):
         sub_block=decoding.sub_block if decoding.steps is None else None,
         suffix_window=None,
         reuse_prompt=False,
+        grow_canvas=False,
     )
 
 

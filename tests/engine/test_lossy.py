@@ -19,6 +19,7 @@ SHORTCUTS = [
     for cache in ("dual", "prefix", "none")
     for window, reuse in ((0, False), (20, False), (None, True), (15, True))
 ]
+SHORTCUTS += [{"cache": cache, "grow_canvas": True, "reuse_prompt": True} for cache in ("dual", "none")]
 
 
 def story(model):

@@ -26,6 +26,7 @@ END, IM_END = "<|endoftext|>", "<|im_end|>"
 CONVENTIONS = {
     "llada": (None, None, False, "<|mdm_mask|>", {END, "<|eot_id|>"}),
     "llada-base": (None, None, False, "<|mdm_mask|>", {END}),
+    "illada": (None, None, False, "<[MASK]>", {END, IM_END}),
     "dream": (None, None, True, "<|mask|>", {END, IM_END}),
     "diffucoder": (None, None, True, "<|mask|>", {END, IM_END, "<|dlm_pad|>"}),
     "qwen3-mdlm": (None, None, False, "<|mask|>", {END, IM_END}),

@@ -36,8 +36,8 @@ def backbone_logits(name, ids, more_tensors=(), **changes):
 
 def test_every_family_has_a_tiny_checkpoint():
     tested = {FAMILIES[tiny.architecture].name for tiny in TINY.values()}
-    apart = {"DiffusionGemma", "Nemotron-Labs-Diffusion", "iLLaDA"}  # which have test files of their own
-    assert tested | apart == {family.name for family in FAMILIES.values()}
+    golden = {"DiffusionGemma", "Nemotron-Labs-Diffusion"}  # whose golden logits are from transformers
+    assert {f.name for f in FAMILIES.values()} - tested == golden
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -157,6 +157,7 @@ TINY = {
         "LLaDAModelLM", "llama", LLADA_TOKENS, config={"mask_token_id": 482},
         chat=LLADA_CHAT, publish=as_llada,
     ),
+    "illada": Tiny("ILLaDAForCausalLM", "llama", (*QWEN_TOKENS, "<[MASK]>"), TIED),
     "dream": Tiny("DreamModel", "qwen2", MASKED, config={"mask_token_id": 483}, tokenizer_json=False),
     "diffucoder": Tiny(
         "DreamModel", "qwen2", (*MASKED, "<|dlm_pad|>"), config={"mask_token_id": 483},

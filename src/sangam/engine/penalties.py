@@ -19,7 +19,9 @@ def penalizes(decoding: Decoding) -> bool:
 def penalize(raw: Tensor, slots: SlotTables, seq: NewSequence, pass_: Pass, place: int) -> Tensor:
     """Penalize the tokens written so far, left or right. `raw` is for the candidates from `place` on."""
     decoding, device = seq.decoding, raw.device
-    tokens = slots.tokens[seq.slot * slots.stride :][: pass_.keys if decoding.causal else seq.length]
+    tokens = slots.tokens[seq.slot * slots.stride :][
+        : pass_.keys if decoding.causal or decoding.grow_canvas else seq.length
+    ]
     prompt, written = tokens[: len(seq.prompt)], tokens[len(seq.prompt) :]
     given = written[:0]
     if decoding.template:  # given text counts as prompt

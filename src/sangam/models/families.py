@@ -89,6 +89,7 @@ ILLADA = Family(
     checked="tiny random weights match Llama under a full mask; its real config, code and weights not seen",
     config_keys=_LLAMA_KEYS,
     harmless=(),
+    grows_canvas=True,
     mask_id=5,
     mask_token="<[MASK]>",
     reasoning_parser="think",

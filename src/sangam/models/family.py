@@ -71,6 +71,7 @@ class Family:
     # Finds the minor version in the name, where only that tells whether the model edits: from 1 on, it does.
     version_pattern: str | None = None
     draft_folder: str | None = None  # may hold a PEFT adapter for the draft passes of self-speculation
+    grows_canvas: bool = False  # the default of the request field `grow_canvas`
     scales_queries: bool = False  # by position, with the `llama_4_scaling_beta` among RoPE's settings
     mask_id: int  # as published; config.json and the tokenizer come first
     mask_token: str = "<|mask|>"  # for a tokenizer that does not say which token is its mask

@@ -14,7 +14,7 @@ from sangam.prepare.methods import ModelMethod, method_fields
 from sangam.text.checks import quote
 
 DEFAULT_MAX_TOKENS = 256
-MAX_DEFAULT_GEN_LENGTH = 1024  # under full attention, where every mask costs time
+MAX_DEFAULT_GEN_LENGTH = 1024  # where the model sees the whole canvas, and every mask costs time
 DEFAULT_BLOCK_LENGTH = 32
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that the seeds of a request's choices all differ
@@ -26,7 +26,7 @@ class Limits:
     """What a running model allows."""
 
     max_length: int  # of prompt plus canvas
-    max_default_gen_length: int | None  # None is no limit
+    max_default_gen_length: int | None  # None is MAX_DEFAULT_GEN_LENGTH where that applies, or no limit
     stop_ids: tuple[int, ...]
     token_limit: int = 2**31
     shifted: bool = False
@@ -51,7 +51,7 @@ def resolve(
 ) -> list[Decoding]:
     """How each of the `n` replies to one prompt is decoded. `params` has the server's defaults in it.
 
-    `infill` is the canvas to fill: token ids, and MASKED in the gaps. A block-causal reply shrinks to
+    `infill` is the canvas to fill: token ids, and MASKED in the gaps. An open-ended reply shrinks to
     `most_scored` tokens if need be, so that its `logprobs` stay within their limit.
     """
     if prompt_length == 0:
@@ -67,10 +67,13 @@ def resolve(
     max_tokens = params.max_completion_tokens or params.max_tokens
     stop_ids = (*(() if params.ignore_eos else limits.stop_ids), *(params.stop_token_ids or ()))
     max_length = limits.max_length
-    if limits.causal_block is not None:
-        max_tokens = _causal_max_tokens(params, max_tokens, max_length, most_scored)
-        if 2 * block > WIDEST_CAUSAL_PASS:  # a pass runs up to two blocks, and cannot be cut
-            max_length = min(max_length, WIDEST_CAUSAL_PASS)
+    grows = limits.method.grows_canvas if params.grow_canvas is None else params.grow_canvas
+    grows = grows and limits.causal_block is None and not (infill or suffix)
+    open_ended = grows or limits.causal_block is not None  # the model never sees the canvas's length
+    if open_ended:
+        max_tokens = _open_max_tokens(params, max_tokens, max_length, most_scored)
+    if limits.causal_block is not None and 2 * block > WIDEST_CAUSAL_PASS:
+        max_length = min(max_length, WIDEST_CAUSAL_PASS)  # a pass runs up to two blocks, and cannot be cut
     room = max_length - prompt_length - len(suffix)
     if infill:
         gaps = [offset for offset, token in enumerate(infill) if token == MASKED]
@@ -78,7 +81,8 @@ def resolve(
         canvas, template, stop_ids = len(infill), tuple(infill), ()  # the given text must all come
     else:
         # A gap is not rounded, or the part of it that is returned would not meet the suffix.
-        canvas = _canvas_size(params, max_tokens, unit, lead, room, limits)
+        cap = limits.max_default_gen_length or (room if open_ended else MAX_DEFAULT_GEN_LENGTH)
+        canvas = _canvas_size(params, max_tokens, unit, lead, room, cap)
         template = (*[MASKED] * canvas, *suffix) if suffix else ()
     if canvas > room:
         least = unit - lead
@@ -102,10 +106,13 @@ def resolve(
         opening_refreshes=1 if limits.shifted else 2,
         stop_ids=stop_ids,
         template=template,
+        grow_canvas=grows,
         adapter=_adapter_number(params.model, limits),
     )
     values |= method_fields(params, limits.method, block, values["max_tokens"], room)
-    if params.gen_length is None and limits.causal_block is None and not template:
+    if grows:
+        values["suffix_window"] = None
+    if params.gen_length is None and not open_ended and not template:
         usual = -(-DEFAULT_MAX_TOKENS // block) * block
         values["fallback_length"] = usual if canvas > usual else None
     if (params.min_tokens or 0) > values["max_tokens"]:
@@ -132,7 +139,7 @@ def _adapter_number(name: str | None, limits: Limits) -> int:
     return 0
 
 
-def _causal_max_tokens(
+def _open_max_tokens(
     params: SamplingParams, max_tokens: int | None, max_length: int, most_scored: int | None
 ) -> int | None:
     """Without a length, a reply may run to the context's end. But `steps` needs a canvas to spread over."""
@@ -147,12 +154,12 @@ def _causal_max_tokens(
 
 
 def _canvas_size(
-    params: SamplingParams, max_tokens: int | None, unit: int, lead: int, room: int, limits: Limits
+    params: SamplingParams, max_tokens: int | None, unit: int, lead: int, room: int, cap: int
 ) -> int:
     """With the `lead` tokens before it, the canvas is a multiple of `unit`."""
     wanted = -(-((params.gen_length or max_tokens or DEFAULT_MAX_TOKENS) + lead) // unit)
     if params.gen_length is None:
-        allowed = ((limits.max_default_gen_length or room) + lead + (unit - 1 if lead else 0)) // unit
+        allowed = (cap + lead + (unit - 1 if lead else 0)) // unit
         wanted = max(1, min(wanted, allowed, (room + lead) // unit))
     return wanted * unit - lead
 

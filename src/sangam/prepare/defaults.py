@@ -8,7 +8,7 @@ from sangam.prepare.aliases import expand_aliases
 from sangam.prepare.constraints import ReplyGrammar, take_constraint
 
 _ENDINGS = ("min_tokens", "stop_token_ids")
-_NOT_WITH_INFILL = ("truncate_prompt_tokens", "suffix", "stop", "grammar", *_ENDINGS)
+_NOT_WITH_INFILL = ("truncate_prompt_tokens", "suffix", "stop", "grammar", "grow_canvas", *_ENDINGS)
 _NOT_WITH_GRAMMAR = ("suffix", "ignore_eos", *_ENDINGS)
 
 
@@ -33,6 +33,8 @@ class Defaults:
                 given["stop"] = ()
             elif not grammar.tool_use:  # only the request's own may end it before its grammar does
                 defaults.pop("stop", None)
+        if given.get("suffix"):
+            _exclude(("grow_canvas",), "`suffix`", given, defaults)
         if stream and grammar and grammar.tool_use:
             _exclude(("diffusing",), "`tools`", given, defaults)
         elif not stream:

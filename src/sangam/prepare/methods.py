@@ -26,6 +26,7 @@ class ModelMethod:
     name: MethodName = "unmask"
     block_length: int | None = None  # only where blocks float
     can_edit: bool = False
+    grows_canvas: bool = False  # by default
     edit_tokens: tuple[int, int] | None = None
     routing_block: int = 1  # its routers see so many positions together
     vocab_size: int = 0
@@ -39,6 +40,7 @@ class ModelMethod:
             name=spec.method,
             block_length=spec.block_length,
             can_edit=fixed_blocks and not spec.shifted,
+            grows_canvas=checkpoint.family.grows_canvas,
             edit_tokens=spec.edit_tokens,
             routing_block=spec.causal_block or 1 if spec.edit_tokens else 1,
             vocab_size=spec.vocab_size,

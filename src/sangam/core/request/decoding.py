@@ -25,6 +25,7 @@ class Decoding:
     opening_refreshes: int = 2  # of each block under `dkv`; its authors use 2 for LLaDA and 1 for Dream
     suffix_window: int | None = None
     reuse_prompt: bool = False
+    grow_canvas: bool = False  # the sequence ends with the current block; never with a window or a template
     threshold: float = 0.9
     steps: int | None = None  # passes for the whole canvas; every block gets at least one
     schedule: Schedule = "even"

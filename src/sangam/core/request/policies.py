@@ -31,7 +31,7 @@ def _lately_masked(state: RequestState, block_pass: int, shifted: bool) -> list[
     offsets = range(state.block_offsets.start, len(canvas))
     rows = [start + offset for offset in offsets if canvas[offset] < 0 or commit_passes[offset] >= previous]
     # The last row predicts nothing in a shifted model. dKV-Cache's authors run it in this pass only.
-    return [*rows, state.length - 1] if shifted and block_pass == 1 else rows
+    return [*rows, len(state.prompt) + len(canvas) - 1] if shifted and block_pass == 1 else rows
 
 
 def _block_after_last(state: RequestState, block_pass: int, shifted: bool) -> range:
@@ -110,7 +110,7 @@ def keys_in_block(state: RequestState, block: int) -> int:
     decoding = state.decoding
     if decoding.floating:  # nobody knows yet where its later blocks begin
         return len(state.prompt) + state.block_offsets.stop if block == state.block else state.length
-    if decoding.causal:
+    if decoding.causal or decoding.grow_canvas:
         return len(state.prompt) + decoding.offsets_of(block).stop
     if decoding.suffix_window is None:
         return state.length

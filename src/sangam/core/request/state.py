@@ -25,7 +25,7 @@ class RequestState:
 
     prompt: list[int]
     decoding: Decoding
-    canvas: list[int]  # a block-causal request's grows, and reaches only to the end of the current block
+    canvas: list[int]  # if block-causal or with `grow_canvas`, only to the end of the current block
     commit_passes: list[int]  # for each offset, the pass that committed it; -1 where masked or given
     passes: int = 0  # run so far
     block: int = 0  # the current one
@@ -36,7 +36,7 @@ class RequestState:
 
     @classmethod
     def begin(cls, prompt: list[int], decoding: Decoding) -> "RequestState":
-        if not decoding.causal:
+        if not (decoding.causal or decoding.grow_canvas):
             return cls(prompt, decoding, first_canvas(decoding), [-1] * decoding.gen_length)
         state = cls(prompt, decoding, [], [])
         state._open_block()

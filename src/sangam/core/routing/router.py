@@ -25,7 +25,7 @@ from sangam.core.request.state import RequestState
 from sangam.core.routing.placement import Placement, Turn, WorkerView
 from sangam.core.routing.quarantine import FAULTS_BEFORE_QUARANTINE, GRACE_BLOCKS, MAX_FAULTS, Quarantine
 from sangam.core.routing.rounds import Rounds, Siblings
-from sangam.core.scheduling.capacity import Capacity, Footprint, FreeCapacity
+from sangam.core.scheduling.capacity import Capacity, Footprint, FreeCapacity, takes_stages
 from sangam.core.scheduling.queue import RequestQueue
 
 # After a failed transfer a request prefills where it decodes for one block. The link may be down for good,
@@ -207,6 +207,7 @@ class Router:
         if report.left or (block_ended and req.hand_off and kv_is_spent):
             self._release(req, worker_knows=report.left)
             state.restart_if_emptied()
+            req.footprint = Footprint.of(state) if takes_stages(state) else req.footprint
             if state.finish_reason is None:
                 self._enqueue(req)
             else:

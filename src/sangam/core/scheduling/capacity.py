@@ -9,6 +9,7 @@ from sangam.core.request.state import RequestState
 USUAL_BLOCK = 32  # the default block length
 # Whatever its context, a block-causal model's steps are sized for a pass of this many rows: two blocks.
 WIDEST_CAUSAL_PASS = 8192
+STAGE_TOKENS = 256
 
 
 class Footprint(NamedTuple):
@@ -22,7 +23,18 @@ class Footprint(NamedTuple):
     def of(cls, state: RequestState) -> "Footprint":
         grows = state.decoding.causal
         block = state.block if grows else state.block + state.blocks_left - 1
+        if takes_stages(state):
+            blocks = -(-STAGE_TOKENS // state.decoding.block_length)
+            block = min(block, (state.block // blocks + 1) * blocks - 1)
         return cls(keys_in_block(state, block), widest_decode(state), grows)
+
+
+def takes_stages(state: RequestState) -> bool:
+    """Whether a request takes pages for only STAGE_TOKENS more at a time, and is then routed afresh.
+
+    A growing canvas may reach far, and none of its KV outlives a block unless it has `reuse_prompt`.
+    """
+    return state.decoding.grow_canvas and not state.decoding.reuse_prompt
 
 
 @dataclass(frozen=True)

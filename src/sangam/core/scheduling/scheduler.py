@@ -19,9 +19,8 @@ from sangam.core.messages import (
 from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import Pass, PassBuilder
 from sangam.core.request.policies import is_refresh, is_resident, policy_of
-from sangam.core.request.state import RequestState
 from sangam.core.scheduling.batcher import Batcher
-from sangam.core.scheduling.capacity import Capacity, Footprint
+from sangam.core.scheduling.capacity import Capacity, Footprint, takes_stages
 from sangam.core.scheduling.kv_manager import KVManager
 from sangam.core.scheduling.prefixes import Prefix
 from sangam.core.scheduling.sequence import WorkerSequence
@@ -231,7 +230,7 @@ class Scheduler:
         refresh_is_next = is_refresh(state, state.passes)
         turn_ended = block_ended or (refresh_is_next and policy_of(state).decodes)
         seq.pace = next_pace(seq.pace, len(tokens))
-        left = not seq.hand_off and turn_ended and not self._stays(state)
+        left = not seq.hand_off and turn_ended and not self._stays(seq)
         if left:
             self._release(seq)
         elif not seq.hand_off and refresh_is_next:
@@ -316,7 +315,7 @@ class Scheduler:
         if writes.failure is not None:
             del self._running[seq.request]
         elif seq.state.commit(report.offsets, report.tokens, report.final):
-            if not self._stays(seq.state):
+            if not self._stays(seq):
                 report.left = True
                 self._release(seq)
             elif self._must_grow(seq):
@@ -354,9 +353,11 @@ class Scheduler:
         rows = self._upcoming(seq).rows
         return range(rows[0], rows[-1] + 1)
 
-    def _stays(self, state: RequestState) -> bool:
+    def _stays(self, seq: WorkerSequence) -> bool:
         """Whether a request whose turn has ended begins the next one here."""
-        keep = self._keep.requests
+        state, keep = seq.state, self._keep.requests
+        if takes_stages(state) and Footprint.of(state).tokens > seq.footprint.tokens:
+            return False
         return state.finish_reason is None and (keep == "all" or (keep == "resident" and is_resident(state)))
 
     def _queue_prefill(self, seq: WorkerSequence) -> None:
