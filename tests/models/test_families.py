@@ -73,6 +73,7 @@ def test_conventions(tmp_path, name):
         ("qwen3-0.6b-mdlm", 0.60, 0.44),
         ("llada-moe-7b-a1b", 7.36, 1.08),
         ("llada2-mini", 16.26, 0.79),
+        ("nemotron-8b", 8.49, 7.42),
     ],
 )
 def test_the_real_shapes_have_their_published_sizes(name, billions, active):

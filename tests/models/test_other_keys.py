@@ -104,7 +104,9 @@ def test_a_key_that_changes_any_family_is_refused_in_all_unless_it_is_off(archit
         ("LLaDAMoEModel", "n_group", 4),
         ("LLaDAMoEModel", "norm_topk_prob", True),
         ("LLaDA2MoeModelLM", "norm_topk_prob", False),
-        ("LLaDA2MoeModelLM", "delete_token_id", 254),
+        ("SDARForCausalLM", "delete_token_id", 254),
+        ("NemotronLabsDiffusionModel", "dlm_paradigm", "block_diff"),
+        ("NemotronLabsDiffusionModel", "sliding_window", 64),
     ],
 )
 def test_a_key_that_is_ordinary_in_another_family_is_refused(architecture, key, value):
