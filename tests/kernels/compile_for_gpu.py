@@ -82,15 +82,28 @@ def trace_a_step(name, capability, quantization=None):
     kernels.copy_pages(pool, pages, pool, pages)
 
 
+def trace_a_mixture(kernels, experts, rows):
+    x, pairs = experts.scorer.new_empty(rows, experts.scorer.shape[1]), rows * experts.gating.per_row
+    buffers = x.new_empty(pairs, experts.down.shape[2]), x.new_empty(pairs, x.shape[1])
+    kernels.mix_experts(x, x, experts, ExpertScratch.new(experts.gating, rows, CPU), *buffers, x, "add")
+
+
+def trace_fp8_experts(capability):
+    """With block routing, and the tiles for a few rows and for many."""
+    spec, kernels = two_layers_of("llada2-mini", capability)
+    spec = replace(spec, gating=replace(spec.gating, capacity=48, block=32, groups=1, kept_groups=1))
+    experts = Weights(spec, torch.bfloat16, CPU, formats_at_load(spec, "fp8")).layers[-1].mlp.experts
+    for rows in (512, 2048):
+        trace_a_mixture(kernels, experts, rows)
+
+
 def trace_the_experts(name, capability):
     """Only the kernels that a dense step lacks, with each shape of tile."""
     spec, kernels = two_layers_of(name, capability)
     layer = Weights(spec, torch.bfloat16, CPU).layers[-1]
-    x, index = torch.empty(8192, spec.hidden_size, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
-    for rows in (32, 512, 8192):
-        kernels.mix_experts(
-            x[:rows], x, layer.mlp.experts, ExpertScratch.new(spec.gating, rows, CPU), x, x, x, "add"
-        )
+    x, index = torch.empty(1, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    for rows in (32, 512, 1024, 8192):
+        trace_a_mixture(kernels, layer.mlp.experts, rows)
     kv = PagedKV(x.new_empty(1, 2, 1, spec.kv_heads, 128, spec.head_size), index)
     cos_sin = x.new_empty(1, spec.head_size - spec.unrotated_size)
     qkv, query_scales = x.new_empty(1, spec.qkv_size), x.new_empty(1)
@@ -108,7 +121,7 @@ def trace_packed_products(capability):
         kernels.matmul_packed(x[:rows], weight, None, x, "gelu")
         kernels.unpack(weight, x)
     experts = Weights(spec, torch.bfloat16, CPU, formats_at_load(spec, "int8")).layers[-1].mlp.experts
-    kernels.mix_experts(x, x, experts, ExpertScratch.new(spec.gating, len(x), CPU), x, x, x, "add")
+    trace_a_mixture(kernels, experts, len(x))
 
 
 def trace_large_heads(capability):
@@ -152,6 +165,8 @@ if __name__ == "__main__":
     torch.Tensor.addmm_ = lambda out, *_: out
     trace_a_step("llada-8b-instruct", int(sys.argv[1]))
     trace_a_step("dream-7b-instruct", int(sys.argv[1]), "fp8" if int(sys.argv[1]) >= 89 else None)
+    if int(sys.argv[1]) >= 89:
+        trace_fp8_experts(int(sys.argv[1]))
     if sys.argv[1] != "89":  # which has the tiles of 86
         trace_the_experts("llada2-mini", int(sys.argv[1]))
         trace_packed_products(int(sys.argv[1]))

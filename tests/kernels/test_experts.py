@@ -1,22 +1,31 @@
 """The grouped products of a mixture of experts against their reference."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from engines import FUSED_DEVICE as DEVICE
 from fused_kernels import HALF, ON_GPU, TOLERANCE, fused, poisoned, randn
+from triton.runtime import interpreter
 
 from sangam.kernels.experts.gating import Gating
-from sangam.kernels.experts.kernel import pack_tiles, sort_by_expert
+from sangam.kernels.experts.kernel import sort_by_expert
+from sangam.kernels.experts.product_kernel import pack_tiles
 from sangam.kernels.experts.reference import choose_experts, mix_experts
 from sangam.kernels.experts.tables import TILE_RECORD, Experts, ExpertScratch
+from sangam.kernels.fp8 import FP8, FP8Matrix
 
 GROUPED = {"sigmoid": True, "biased": True, "normalized": True, "scale": 2.5, "shared": 1}
 SOFTMAX = Gating(experts=5, chosen=3)
 SIGMOID = Gating(experts=9, chosen=3, groups=3, kept_groups=2, **GROUPED)
 LLADA_MOE = Gating(experts=64, chosen=8)
 LLADA2 = Gating(experts=256, chosen=8, groups=8, kept_groups=4, **GROUPED)
+RESCALED = Gating(experts=3, chosen=2, normalized=True, rescaled=True)
+GEMMA = replace(RESCALED, experts=128, chosen=8)
+POOLED = Gating(experts=9, chosen=2, capacity=3, block=4, **GROUPED)
+LLADA2_2 = Gating(experts=256, chosen=8, capacity=48, block=32, **GROUPED)
+needs_fp8 = pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +40,19 @@ def random_experts(gating, hidden, width, dtype):
         bias=0.1 * randn(gating.experts) if gating.biased else None,
         gate_up=randn(gating.all_experts, 2 * width, hidden, dtype=dtype) * hidden**-0.5,
         down=randn(gating.all_experts, hidden, width, dtype=dtype) * width**-0.5,
+        activation="gelu" if gating.rescaled else "silu",
+        factors=1 + randn(gating.experts).abs() if gating.rescaled else None,
     )
+
+
+def in_fp8(experts):
+    stacks = {}
+    for name in ("gate_up", "down"):
+        dense = getattr(experts, name)
+        stacks[name] = FP8Matrix(dense.to(FP8), dense[..., 0].float())
+        for expert, matrix in enumerate(dense):
+            stacks[name].at(expert).store(matrix)
+    return replace(experts, **stacks)
 
 
 class Mixture:
@@ -40,7 +61,7 @@ class Mixture:
     def __init__(self, experts, rows, hopper=False):
         (_, hidden, width), dtype, pairs = (
             experts.down.shape,
-            experts.down.dtype,
+            experts.scorer.dtype,
             rows * experts.gating.per_row,
         )
         self.kernels, self.experts = fused(hopper=hopper), experts
@@ -49,8 +70,9 @@ class Mixture:
             buffer.fill_(math.nan if buffer.is_floating_point() else 0)
         self.buffers = poisoned(pairs, width, dtype=dtype), poisoned(pairs, hidden, dtype=dtype)
 
-    def add(self, x, out):
-        self.kernels.mix_experts(x, x, self.experts, self.scratch, *self.buffers, out, "add")
+    def add(self, x, out, scored=None, epilogue="add"):
+        scored = x if scored is None else scored
+        self.kernels.mix_experts(x, scored, self.experts, self.scratch, *self.buffers, out, epilogue)
         return out
 
     def picks(self):
@@ -58,18 +80,20 @@ class Mixture:
 
 
 def assert_like_the_reference(experts, rows, hopper):
-    x = randn(rows, experts.scorer.shape[1], dtype=experts.scorer.dtype)
-    start, mixture = 0.1 * torch.randn_like(x), Mixture(experts, rows, hopper)
-    actual, expected = mixture.add(x, start.clone()), start.to(torch.float32, copy=True)
-    exact = Experts(
-        experts.gating, experts.scorer, experts.bias, experts.gate_up.float(), experts.down.float()
+    x, scored, start = randn(3, rows, experts.scorer.shape[1], dtype=experts.scorer.dtype)
+    rounds, epilogue = isinstance(experts.down, FP8Matrix), "store" if experts.gating.rescaled else "add"
+    mixture, expected = Mixture(experts, rows, hopper), 0.1 * start.float()
+    actual = mixture.add(x, 0.1 * start, scored, epilogue)
+    exact = (
+        experts if rounds else replace(experts, gate_up=experts.gate_up.float(), down=experts.down.float())
     )
-    mix_experts(x.float(), x, exact, None, None, None, expected, "add")
+    mix_experts(x.float(), scored, exact, None, None, None, expected, epilogue)
     # Among thousands of rows, rounding tips a close call between two experts.
-    alike = (mixture.picks().sort().values == choose_experts(x, experts)[0].sort().values).all(1)
-    assert (~alike).sum() <= (1 + rows // 500) * ON_GPU
+    alike = (mixture.picks().sort().values == choose_experts(scored, experts)[0].sort().values).all(1)
+    assert (~alike).sum() <= (1 + rows // 500) * experts.gating.block * ON_GPU
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors[alike].max() < TOLERANCE[x.dtype]
+    # Where the inputs of the second product differ a little, some round to the next code.
+    assert errors[alike].max() < (0.05 if rounds else TOLERANCE[x.dtype])
 
 
 @pytest.mark.parametrize(
@@ -80,19 +104,51 @@ def assert_like_the_reference(experts, rows, hopper):
         (SOFTMAX, 81, HALF, True),
         (SIGMOID, 19, HALF, False),
         (SIGMOID, 26, HALF, True),
+        (POOLED, 14, HALF, True),
+        (RESCALED, 7, torch.float32, False),
     ],
 )
 def test_uneven_sizes(gating, rows, dtype, hopper):
     assert_like_the_reference(random_experts(gating, 144, 48, dtype), rows, hopper)
 
 
+@needs_fp8
+@pytest.mark.parametrize(("rows", "hopper"), [(3, True), (17, True), (17, False), (100, True)])
+def test_fp8_inputs(rows, hopper, monkeypatch):
+    def convert(values, source, target, rounding, plain=interpreter._convert_float):
+        """The interpreter's own rounding loses the carry into the exponent."""
+        if target.is_fp8():
+            return torch.tensor(values).to(FP8).view(torch.uint8).numpy()
+        return plain(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    assert_like_the_reference(in_fp8(random_experts(RESCALED, 144, 176, HALF)), rows, hopper)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-@pytest.mark.parametrize(("gating", "width"), [(LLADA_MOE, 1024), (LLADA2, 512)], ids=["llada-moe", "llada2"])
-def test_the_real_sizes(gating, width, hopper):
-    experts = random_experts(gating, 2048, width, HALF)
-    for rows in (32, 300, 1300, 8191):
-        assert_like_the_reference(experts, rows, hopper)
+@pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=needs_fp8)], ids=["half", "fp8"])
+@pytest.mark.parametrize(
+    ("gating", "hidden", "width"),
+    [(LLADA_MOE, 2048, 1024), (LLADA2, 2048, 512), (LLADA2_2, 2048, 512), (GEMMA, 2816, 704)],
+    ids=["llada-moe", "llada2", "llada2.2", "gemma"],
+)
+def test_the_real_sizes(gating, hidden, width, fp8, hopper):
+    experts = random_experts(gating, hidden, width, HALF)
+    for rows in (32, 300, 700, 1300, 8191):
+        assert_like_the_reference(in_fp8(experts) if fp8 else experts, rows, hopper)
+
+
+def test_a_block_keeps_to_its_pool_whatever_the_padding_holds():
+    experts, x = random_experts(POOLED, 64, 32, HALF), randn(12, 64, dtype=HALF)
+    x[8:] = math.nan
+    mixture = Mixture(experts, len(x))
+    mixture.add(x, torch.zeros_like(x))
+    picks = mixture.picks()[:, : POOLED.chosen].long()
+    assert torch.equal(picks, choose_experts(x, experts)[0][:, : POOLED.chosen])
+    free = choose_experts(x, replace(experts, gating=replace(POOLED, capacity=0)))[0][:, : POOLED.chosen]
+    for block in (slice(4), slice(4, 8)):
+        assert len(picks[block].unique()) <= POOLED.capacity < len(free[block].unique())
 
 
 @pytest.mark.parametrize("gating", [SOFTMAX, SIGMOID], ids=["softmax", "sigmoid"])

@@ -127,7 +127,7 @@ def test_real_sizes(scheme, hopper):
     [("int4", 3, HALF), ("shuffled", 9, torch.float32), ("nvfp4", 40, HALF), ("fp8", 90, HALF)],
 )
 def test_experts(name, rows, dtype):
-    gating, hidden, width, stacks, dense = Gating(experts=3, chosen=2, shared=1), 128, 48, [], []
+    gating, hidden, width, stacks, dense = Gating(experts=3, chosen=2, shared=1), 128, 176, [], []
     for shape in (2 * width, hidden), (hidden, width):
         each = [random_codes(SCHEMES[name], *shape) for _ in range(gating.all_experts)]
         stacks.append(PackedMatrix.new(SCHEMES[name], (len(each), *shape), shape[1], DEVICE))

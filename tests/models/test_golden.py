@@ -65,7 +65,7 @@ def test_logits_and_cases_alone_and_in_one_batch(name, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["LLaDA2.1-tiny", "nemotron"])
+@pytest.mark.parametrize("name", ["LLaDA2.1-tiny", "LLaDA2.2-tiny", "nemotron"])
 def test_logits_of_families_with_other_methods(name, device):
     logits = golden(name)["logits"]
     rows = Engine(GOLDEN / name, device, **SMALL).logits(logits["ids"])[logits["rows"]]

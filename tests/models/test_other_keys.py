@@ -46,7 +46,6 @@ CHANGES = {
     "attention_multiplier": 0.01,
     "query_pre_attn_scalar": 7,
     "hidden_activation": "gelu",
-    "expert_capacity": 48,
     "scoring_func": "tanh",
     "n_shared_experts": 2,
 }
@@ -63,7 +62,7 @@ def test_every_config_is_known_also_after_transformers_has_saved_it():
     backbones = {
         tiny.architecture: tiny.backbone for tiny in TINY.values() if "LLaDA" not in tiny.architecture
     }
-    for config in (*(one for one in OURS if "expert_capacity" not in one), *BY_ARCHITECTURE.values()):
+    for config in (*OURS, *BY_ARCHITECTURE.values()):
         backbone = backbones.get(config["architectures"][0])
         kind = transformers.CONFIG_MAPPING[backbone] if backbone else transformers.PreTrainedConfig
         saved = json.loads(kind(**copy.deepcopy(config)).to_json_string(use_diff=False))
@@ -73,7 +72,7 @@ def test_every_config_is_known_also_after_transformers_has_saved_it():
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is absent")
 def test_the_published_configs_are_known():
     configs = [json.loads(path.read_text()) for path in SHARED.glob("*/*/config*.json")]
-    served = [one for one in configs if one["architectures"][0] in FAMILIES and "expert_capacity" not in one]
+    served = [one for one in configs if one["architectures"][0] in FAMILIES]
     assert len([assert_known(config) for config in served]) > 20
 
 
@@ -98,6 +97,7 @@ def test_a_key_that_changes_any_family_is_refused_in_all_unless_it_is_off(archit
         ("LLaDAModelLM", "sliding_window", 64),
         ("LLaDAModelLM", "multi_query_attention", True),
         ("Qwen3ForCausalLM", "is_causal", False),
+        ("SDARMoeForCausalLM", "expert_capacity", 48),
         ("SDARMoeForCausalLM", "routed_scaling_factor", 2.5),
         ("SDARMoeForCausalLM", "score_function", "sigmoid"),
         ("SDARMoeForCausalLM", "mlp_only_layers", [0]),

@@ -33,6 +33,7 @@ class TrunkInputs:
     ) -> None:
         """`adapters` is how many are loaded, or 0 for steps that use none."""
         self._size, self._kernels, self._slots = size, kernels, slots
+        self._routing_block = spec.routing_block
         sizes = dict.fromkeys(("token_index", "position", "kv_row"), size)
         sizes["adapters"] = adapters and AdapterTiles.table_size(size, adapters)
         self._gemma = GemmaInputs(size, 2 * passes, kernels, slots, spec) if spec.gemma else None
@@ -54,6 +55,10 @@ class TrunkInputs:
                 seq = slots.sequences[slot]
                 rows, decoding = pass_.rows, seq.decoding
                 start, end = end, end + len(rows)
+                if (
+                    self._routing_block > 1 and decoding.causal
+                ):  # warm-up and the profiler need no right result
+                    assert rows[0] % self._routing_block == len(rows) % self._routing_block == 0
                 index = slice(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows)
                 host["kv_row"][start:end] = slots.kv_rows[slot][index]
                 positions, token_index = host["position"][start:end], host["token_index"][start:end]

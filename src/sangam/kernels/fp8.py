@@ -22,6 +22,10 @@ class FP8Matrix(NamedTuple):
     def nbytes(self) -> int:
         return self.values.nbytes + self.scales.nbytes
 
+    def at(self, index: int | slice) -> "FP8Matrix":
+        """A view of one matrix of a stack, or of some rows of a matrix."""
+        return FP8Matrix(self.values[index], self.scales[index])
+
     def store(self, x: Tensor) -> None:
         """Quantize `x` into this matrix, scaling each row to fill FP8's range."""
         x = x.to(self.values.device, torch.float32)

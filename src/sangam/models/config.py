@@ -138,7 +138,15 @@ def _vocab_size(config: Mapping[str, Any], family: Family, embedding_rows: int |
 
 
 def _gating(facts: _Facts) -> Gating:
-    gating = facts.build(Gating, shared=facts.read("shared", Count, 0))
+    gating = facts.build(
+        Gating, shared=facts.read("shared", Count, 0), capacity=facts.read("capacity", Count, 0)
+    )
+    if gating.capacity:  # such a config still names groups, which its model does not use
+        if gating.capacity < gating.chosen:
+            raise ConfigError(
+                f"config.json cannot choose {gating.chosen} experts with expert_capacity {gating.capacity}"
+            )
+        gating = replace(gating, block=facts.read("causal_block"), groups=1, kept_groups=1)
     experts, chosen, groups, kept = gating.experts, gating.chosen, gating.groups, gating.kept_groups
     members = experts // groups
     if experts % groups or kept > groups or chosen > kept * members or (kept < groups and members < 2):

@@ -186,6 +186,7 @@ LLADA2 = Family(
         "groups": ("n_group",),
         "kept_groups": ("topk_group",),
         "scale": ("routed_scaling_factor",),
+        "capacity": ("expert_capacity",),
         "delete_token": ("delete_token_id",),
         "split_token": ("split_token_id",),
     },

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from sangam.kernels.experts.tables import Stack
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.packed.codes import AT_LOAD, Scheme
 from sangam.kernels.packed.matrix import PackedMatrix
@@ -30,17 +31,16 @@ class WeightFormats:
         scheme, biases = self.scheme([merged]), like.new_empty(shape[0]) if bias else None
         if scheme is None:
             return DenseLinear(like.new_empty(shape), biases)
-        if self.w8a8 and scheme == AT_LOAD["fp8"] and not (shape[0] % 16 or shape[1] % 16):
-            values, scales = like.new_empty(shape, dtype=FP8), like.new_empty(shape[0], dtype=torch.float32)
-            return FP8Linear(FP8Matrix(values, scales), biases)
+        if self._rounds_inputs(scheme, shape):
+            return FP8Linear(_new_fp8(shape, like), biases)
         return PackedLinear(PackedMatrix.new(scheme, shape, self.shapes[merged[0]][1], like.device), biases)
 
-    def stack(
-        self, experts: Sequence[Sequence[str]], shape: tuple[int, int], like: Tensor
-    ) -> Tensor | PackedMatrix:
+    def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], like: Tensor) -> Stack:
         """One matrix of `shape` for each expert, which merges the checkpoint's matrices of those names."""
         if (scheme := self.scheme(experts)) is None:
             return like.new_empty(len(experts), *shape)
+        if self._rounds_inputs(scheme, shape) and like.dtype != torch.float32:
+            return _new_fp8((len(experts), *shape), like)
         return PackedMatrix.new(scheme, (len(experts), *shape), self.shapes[experts[0][0]][1], like.device)
 
     def scheme(self, stack: Sequence[Sequence[str]]) -> Scheme | None:
@@ -53,6 +53,13 @@ class WeightFormats:
             unordered.add(replace(scheme, order=None))
             order = order if scheme.order is None else scheme.order
         return replace(unordered.pop(), order=order) if len(unordered) == 1 else None
+
+    def _rounds_inputs(self, scheme: Scheme, shape: tuple[int, int]) -> bool:
+        return self.w8a8 and scheme == AT_LOAD["fp8"] and not (shape[0] % 16 or shape[1] % 16)
+
+
+def _new_fp8(shape: tuple[int, ...], like: Tensor) -> FP8Matrix:
+    return FP8Matrix(like.new_empty(shape, dtype=FP8), like.new_empty(shape[:-1], dtype=torch.float32))
 
 
 UNQUANTIZED = WeightFormats()

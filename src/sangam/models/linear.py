@@ -73,7 +73,7 @@ class FP8Linear(Linear):
         self.weight = weight
 
     def target(self, rows: slice = slice(None)) -> LoadTarget:
-        return FP8Matrix(self.weight.values[rows], self.weight.scales[rows])
+        return self.weight.at(rows)
 
     def apply(
         self, space: Workspace, x: Tensor, out: Tensor, epilogue: Epilogue, norm: RMSNorm | None = None

@@ -88,6 +88,11 @@ class ModelSpec:
         return (full, self.sliding) if self.sliding else (full,)
 
     @property
+    def routing_block(self) -> int:
+        """So many aligned rows choose their experts together, and so must run together."""
+        return self.gating.block if self.gating else 1
+
+    @property
     def query_size(self) -> int:
         return self.heads * self.head_size
 

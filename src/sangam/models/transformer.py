@@ -1,7 +1,8 @@
 """A pre-norm transformer over the packed rows (tokens) of many requests.
 
 The forward has two parts. The *trunk* runs every row as far as writing the last layer's KV. The *head*
-runs the rest of that layer, only for the rows whose logits the sampler needs.
+runs the rest of that layer, only for the rows whose logits the sampler needs. With block routing no
+row may be left out before a router, so the trunk runs all of the last layer too.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -113,7 +114,7 @@ class Transformer:
             )
             if after_kv is not None:
                 after_kv(index)
-            if index < spec.layers - 1:
+            if index < spec.layers - 1 or spec.routing_block > 1:
                 self._finish_layer(layer, index, hidden, qkv[:, : spec.query_size], rows.attention, kv)
 
     def head(
@@ -122,11 +123,12 @@ class Transformer:
         """The final, normed hidden states of these rows of the latest `trunk` call."""
         spec, space, count = self.spec, self._space, len(trunk_rows)
         hidden = space.view("head_hidden", count, spec.hidden_size)
-        queries = space.view("wide", count, spec.query_size)
-        all_queries = space.buffers["qkv"].view(-1, spec.qkv_size)[:, : spec.query_size]
         self.kernels.gather(space.buffers["hidden"].view(-1, spec.hidden_size), trunk_rows, hidden)
-        self.kernels.gather(all_queries, trunk_rows, queries)
-        self._finish_layer(self._layers(adapters)[-1], spec.layers - 1, hidden, queries, attention, kv)
+        if spec.routing_block == 1:
+            queries = space.view("wide", count, spec.query_size)
+            all_queries = space.buffers["qkv"].view(-1, spec.qkv_size)[:, : spec.query_size]
+            self.kernels.gather(all_queries, trunk_rows, queries)
+            self._finish_layer(self._layers(adapters)[-1], spec.layers - 1, hidden, queries, attention, kv)
         return space.normed(hidden, self._weights.final_norm)
 
     def logits(self, states: Tensor, adapters: AdapterTiles | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernels of a mixture of experts. `tables.ExpertScratch` describes their tables.
+"""The kernels that route rows to experts and add up the results. `ExpertScratch` describes their tables.
 
 Their grids depend only on the number of rows, and they use no atomics. So a graph can replay them, and a
 row's result is the same every time.
@@ -9,139 +9,89 @@ import triton.language as tl
 
 from sangam.kernels.dependent_launch import await_inputs
 from sangam.kernels.experts.tables import TILE_RECORD
-from sangam.kernels.matmul.kernel import activate
 
 _RECORD = tl.constexpr(TILE_RECORD)
 _TAKEN = tl.constexpr(float("-inf"))
 _NO_NUMBER = tl.constexpr(2**30)
+_POOLED_TOGETHER = tl.constexpr(32)
 
 
 @triton.jit(do_not_specialize=["height"])
-def multiply_by_expert(
+def score_experts(
     x: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    order: tl.tensor,
-    tiles: tl.tensor,
+    scorer: tl.tensor,
+    logits: tl.tensor,
     height: tl.tensor,
-    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    MODE: tl.constexpr,
+    SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A grouped GEMM: each tile of rows times the transpose of their expert's [WIDTH, DEPTH] weights.
-
-    An activation reads the step's rows and writes in sorted order. "down" reads that and writes a
-    row for each pair. "score" is the routing product: one matrix for all rows, and no tables.
-    """
+    """The router's product in float32, as SPLITS terms: a few rows make too few tiles to fill a GPU."""
     await_inputs(EARLY)
-    # Programs that run together then share an expert's weights, through the L2 cache.
-    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    tile, first_column = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES * COLUMNS
-    if MODE == "score":
-        first, end = tile * ROWS, height
-    else:
-        weights += tl.load(tiles + tile * _RECORD).to(tl.int64) * (WIDTH * DEPTH)
-        first, end = tl.load(tiles + tile * _RECORD + 1), tl.load(tiles + tile * _RECORD + 2)
-    if first >= end:
-        return
-    places = first + tl.arange(0, ROWS)
-    real = places < end
-    sources, targets = places, places
-    if MODE == "silu" or MODE == "gelu":
-        sources = tl.load(order + places, real, 0) % height
-    if MODE == "down":
-        targets = tl.load(order + places, real, 0)
-
-    columns, depths = first_column + tl.arange(0, COLUMNS), tl.arange(0, STEP)
-    left = x + sources.to(tl.int64)[:, None] * DEPTH + depths[None, :]
-    right = weights + tl.minimum(columns, WIDTH - 1)[None, :] * DEPTH + depths[:, None]
-    product = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for depth in range(0, DEPTH, STEP):
-        if DEPTH % STEP == 0:
-            rows, matrix = tl.load(left, real[:, None], 0.0), tl.load(right)
-        else:
-            inside = depth + depths < DEPTH
-            rows = tl.load(left, real[:, None] & inside[None, :], 0.0)
-            matrix = tl.load(right, inside[:, None], 0.0)
-        product = tl.dot(rows, matrix, product, input_precision="ieee")
-        left += STEP
-        right += STEP
-
-    if MODE == "silu" or MODE == "gelu":
-        _store(activate(product, MODE), out, targets, real, first_column // 2, WIDTH // 2)
-    else:
-        _store(product, out, targets, real, first_column, WIDTH)
-
-
-@triton.jit(do_not_specialize=["count"])
-def pack_tiles(
-    tiles: tl.tensor, packed: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    """Copy the non-empty tile records to `packed`, after a first record that holds their count."""
-    await_inputs(EARLY)
-    kept = 0
-    for first in range(0, count, BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        records = tiles + index * _RECORD
-        filled = tl.load(records + 1, index < count, 0) < tl.load(records + 2, index < count, 0)
-        targets = packed + (kept + tl.cumsum(filled.to(tl.int32), 0)) * _RECORD
-        for field in tl.static_range(3):
-            tl.store(targets + field, tl.load(records + field, filled), filled)
-        kept += tl.sum(filled.to(tl.int32))
-    tl.store(packed, kept)
+    STEPS: tl.constexpr = (DEPTH + SPLITS * STEP - 1) // (SPLITS * STEP)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    experts, split = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.program_id(2)
+    term = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(STEPS):
+        depths = (split * STEPS + step) * STEP + tl.arange(0, STEP)
+        across, down = depths[None, :], depths[:, None]
+        left = tl.load(x + rows * DEPTH + across, (rows < height) & (across < DEPTH), 0.0)
+        right = tl.load(scorer + experts * DEPTH + down, (experts < EXPERTS) & (down < DEPTH), 0.0)
+        term = tl.dot(left, right, term, input_precision="ieee")
+    tl.store(
+        logits + (rows * SPLITS + split) * EXPERTS + experts, term, (rows < height) & (experts < EXPERTS)
+    )
 
 
 @triton.jit
-def multiply_down(
-    x: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    order: tl.tensor,
-    packed: tl.tensor,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """The "down" product for large tiles on Hopper. The first two are tensor descriptors.
-
-    Experts are shallow, so a tile is soon done. Programs stay resident, and their copies run ahead into
-    the next tile.
-    """
-    await_inputs(EARLY)
-    ROWS: tl.constexpr = x.block_shape[0]
-    COLUMNS: tl.constexpr = weights.block_shape[0]
-    COLUMN_TILES: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    for work in tl.range(tl.program_id(0), tl.load(packed) * COLUMN_TILES, tl.num_programs(0), flatten=True):
-        record, first_column = packed + (work // COLUMN_TILES + 1) * _RECORD, work % COLUMN_TILES * COLUMNS
-        expert, first, end = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-        product = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for depth in range(0, DEPTH, x.block_shape[1]):
-            rows = x.load([first, depth])
-            product = tl.dot(rows, weights.load([expert * WIDTH + first_column, depth]).T, product)
-        places = first + tl.arange(0, ROWS)
-        targets = tl.load(order + places, places < end, 0)
-        # In halves, which leaves shared memory for one more stage.
-        left, right = tl.split(product.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1))
-        _store(left, out, targets, places < end, first_column, WIDTH)
-        _store(right, out, targets, places < end, first_column + COLUMNS // 2, WIDTH)
-
-
-@triton.jit
-def _store(
-    values: tl.tensor,
-    out: tl.tensor,
+def _logits(
+    terms: tl.tensor,
     rows: tl.tensor,
-    real: tl.tensor,
-    first_column: tl.tensor,
-    WIDTH: tl.constexpr,
+    experts: tl.tensor,
+    exists: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    terms += rows * (SPLITS * EXPERTS) + experts
+    logits = tl.load(terms, exists, _TAKEN)
+    for split in tl.static_range(1, SPLITS):
+        logits += tl.load(terms + split * EXPERTS, exists, 0.0)
+    return logits
+
+
+@triton.jit(do_not_specialize=["height"])
+def pool_experts(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    pools: tl.tensor,
+    height: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    columns = first_column + tl.arange(0, values.shape[1])[None, :]
-    target = out + rows.to(tl.int64)[:, None] * WIDTH + columns
-    tl.store(target, values.to(out.dtype.element_ty), real[:, None] & (columns < WIDTH))
+    """Block routing: mark the CAPACITY experts that a block's rows score highest."""
+    await_inputs(EARLY)
+    block, experts = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
+    exists, end = experts < EXPERTS, tl.minimum((block + 1) * BLOCK_ROWS, height)
+    best = tl.full((EXPERT_BLOCK,), _TAKEN, tl.float32)
+    for first in range(block * BLOCK_ROWS, end, _POOLED_TOGETHER):
+        rows = first + tl.arange(0, _POOLED_TOGETHER)[:, None]
+        some = _logits(logits, rows, experts[None, :], (rows < end) & exists[None, :], EXPERTS, SPLITS)
+        best = tl.maximum(best, tl.max(tl.where(some > _TAKEN, some, _TAKEN), 0))  # without NaN
+    merits = tl.sigmoid(best)
+    if bias is not None:
+        merits += tl.load(bias + experts, exists, 0.0)
+    merits = tl.where(exists, tl.where(tl.abs(merits) < 1e30, merits, 0.0), _TAKEN)
+    own, other = merits[None, :], merits[:, None]
+    ahead = (other > own) | ((other == own) & (experts[:, None] < experts[None, :]))
+    tl.store(pools + block * EXPERTS + experts, tl.sum(ahead.to(tl.int32), 0) < CAPACITY, exists)
 
 
 @triton.jit
@@ -155,6 +105,7 @@ def choose_experts(
     logits: tl.tensor,
     bias: tl.tensor,
     factors: tl.tensor,
+    pools: tl.tensor,
     picks: tl.tensor,
     shares: tl.tensor,
     height: tl.tensor,
@@ -166,6 +117,8 @@ def choose_experts(
     SIGMOID: tl.constexpr,
     NORMALIZED: tl.constexpr,
     SCALE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     MEMBER_BLOCK: tl.constexpr,
     RANK_BLOCK: tl.constexpr,
@@ -177,7 +130,7 @@ def choose_experts(
     groups, members = tl.arange(0, GROUP_BLOCK), tl.arange(0, MEMBER_BLOCK)[None, :]
     exists = (groups[:, None] < GROUPS) & (members < EXPERTS // GROUPS)
     experts = tl.where(exists, groups[:, None] * (EXPERTS // GROUPS) + members, _NO_NUMBER)
-    scores = tl.load(logits + row * EXPERTS + experts, exists, _TAKEN)
+    scores = _logits(logits, row, experts, exists, EXPERTS, SPLITS)
     if SIGMOID:
         scores = tl.sigmoid(scores)
     else:
@@ -189,6 +142,10 @@ def choose_experts(
         merits += tl.load(bias + experts, exists, 0.0)
     merits = tl.where(exists, tl.where(tl.abs(merits) < 1e30, merits, 0.0), _TAKEN)
 
+    if pools is not None:
+        merits = tl.where(
+            tl.load(pools + row // BLOCK_ROWS * EXPERTS + experts, exists, 0) != 0, merits, _TAKEN
+        )
     if KEPT_GROUPS < GROUPS:
         best = tl.max(merits, 1)
         leader = tl.min(tl.where(merits == best[:, None], members, _NO_NUMBER), 1)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sangam.kernels.experts.tables import Experts, ExpertScratch
+from sangam.kernels.experts.tables import Experts, ExpertScratch, Stack, part_of
+from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.reference import activate
 from sangam.kernels.packed.reference import product
 
@@ -18,6 +19,10 @@ def choose_experts(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     logits = x.float() @ experts.scorer.float().T
     scores = (logits.sigmoid() if gating.sigmoid else logits.softmax(1)).nan_to_num()
     merits = scores if experts.bias is None else scores + experts.bias
+    if gating.capacity:
+        blocks = functional.pad(merits, (0, 0, 0, -len(x) % gating.block), value=-math.inf)
+        left_out = _best_first(blocks.unflatten(0, (-1, gating.block)).amax(1))[:, gating.capacity :]
+        merits = merits.scatter(1, left_out.repeat_interleave(gating.block, 0)[: len(x)], -math.inf)
     if gating.kept_groups < gating.groups:
         grouped = merits.unflatten(1, (gating.groups, -1))
         dropped = _best_first(grouped.topk(2).values.sum(2))[:, gating.kept_groups :]
@@ -50,10 +55,18 @@ def mix_experts(
     total = out.to(torch.float32, copy=True) if epilogue == "add" else torch.zeros_like(out).float()
     for expert in picks.unique().tolist():
         rows, ranks = torch.where(picks == expert)
-        inner = activate(product(x[rows], experts.gate_up[expert]), experts.activation)
-        output = product(inner, experts.down[expert])
+        inner = activate(_product(x[rows], part_of(experts.gate_up, expert)), experts.activation)
+        output = _product(inner, part_of(experts.down, expert))
         total[rows] += output * shares[rows, ranks, None]
     out.copy_(total)
+
+
+def _product(x: Tensor, weight: Stack) -> Tensor:
+    if not isinstance(weight, FP8Matrix):
+        return product(x, weight)
+    rounded = FP8Matrix(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
+    rounded.store(x)
+    return (rounded.dequantize() @ weight.dequantize().T).to(x.dtype)
 
 
 def _best_first(merits: Tensor) -> Tensor:

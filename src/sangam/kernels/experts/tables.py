@@ -6,11 +6,20 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.experts.gating import Gating
+from sangam.kernels.fp8 import FP8Matrix
 from sangam.kernels.matmul.epilogue import Activation
 from sangam.kernels.packed.matrix import PackedMatrix
 
 FEWEST_TILE_ROWS = 16
 TILE_RECORD = 4  # expert, first place in `order`, end of its places, unused
+SCORE_SPLITS, MOST_SPLIT_ROWS = 8, 1024  # the logits of up to so many rows are left as so many terms
+
+Stack = Tensor | FP8Matrix | PackedMatrix  # a matrix for each expert; with FP8Matrix, inputs are rounded too
+
+
+def part_of(stack: Stack, index: int | slice) -> Stack:
+    """A view of one matrix of a stack, or of some outputs of a matrix."""
+    return stack.at(index) if isinstance(stack, FP8Matrix) else stack[index]
 
 
 @dataclass(frozen=True)
@@ -18,8 +27,8 @@ class Experts:
     gating: Gating
     scorer: Tensor  # [experts, hidden]: gives the routing logits
     bias: Tensor | None  # [experts], float32
-    gate_up: Tensor | PackedMatrix  # [all experts, 2 * width, hidden]; gate and up rows alternate
-    down: Tensor | PackedMatrix  # [all experts, hidden, width]
+    gate_up: Stack  # [all experts, 2 * width, hidden]; gate and up rows alternate
+    down: Stack  # [all experts, hidden, width]
     activation: Activation = "silu"
     factors: Tensor | None = None  # [experts], float32: those of `Gating.rescaled`
 
@@ -28,8 +37,10 @@ class Experts:
 class ExpertScratch:
     """Flat buffers. A *pair* is a row with one of its experts, and is numbered `rank * rows + row`."""
 
-    logits: Tensor  # [rows, experts], float32
+    logits: Tensor  # [rows, terms, experts], float32
     shares: Tensor  # [pairs], float32
+    scales: Tensor  # [pairs], float32: those of a product's inputs in FP8
+    pools: Tensor  # [blocks, experts]: whether block routing lets the block use the expert
     picks: Tensor  # [pairs]: the expert
     order: Tensor  # [pairs]: the pairs, sorted by expert
     tiles: Tensor  # a record for each run of `order` that one tile of a product takes
@@ -39,8 +50,10 @@ class ExpertScratch:
     def new(cls, gating: Gating, rows: int, device: torch.device) -> "ExpertScratch":
         pairs = rows * gating.per_row
         records = (pairs // FEWEST_TILE_ROWS + gating.all_experts) * TILE_RECORD
-        floats = [torch.empty(n, dtype=torch.float32, device=device) for n in (rows * gating.experts, pairs)]
-        sizes = pairs, pairs, records, records + TILE_RECORD
+        logits = max(rows, SCORE_SPLITS * min(rows, MOST_SPLIT_ROWS)) * gating.experts
+        floats = [torch.empty(n, dtype=torch.float32, device=device) for n in (logits, pairs, pairs)]
+        pools = -(-rows // gating.block) * gating.experts if gating.capacity else 0
+        sizes = pools, pairs, pairs, records, records + TILE_RECORD
         return cls(*floats, *(torch.empty(n, dtype=torch.int32, device=device) for n in sizes))
 
     @classmethod
