@@ -16,6 +16,7 @@ from sangam.core.request.passes import Pass
 from sangam.core.request.rules import Commit
 from sangam.core.step import NewSequence, Step
 from sangam.kernels.experts.reference import choose_experts
+from sangam.kernels.fp8 import FP8Matrix
 
 FOLDER = Path(__file__).parents[1] / "data" / "golden" / "diffusion-gemma"
 FIRST = json.loads((FOLDER / "golden.json").read_text())["logits"]
@@ -236,3 +237,9 @@ def test_dummy_weights_are_finite_and_spread_the_rows_over_the_experts():
     kernels.mix_experts = record
     assert first_pass(engine).isfinite().all()
     assert [len(layer.unique()) for layer in picks] == [8] * 4
+
+
+def test_fp8_experts_read_the_rows_that_the_norm_rounded():
+    plain, engine = start(dtype="float16"), start(dtype="float16", quantization="fp8")
+    assert isinstance(engine.loaded.weights.gemma.layers[0].mixture.experts.gate_up, FP8Matrix)
+    assert torch.cosine_similarity(first_pass(plain), first_pass(engine)).median() > 0.9

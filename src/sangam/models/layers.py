@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sangam.kernels.experts.gating import Gating
 from sangam.kernels.experts.tables import Experts, part_of
+from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.epilogue import Activation
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.families import FAMILIES
@@ -96,17 +97,31 @@ class ExpertMLP:
         normed = space.normed(hidden, norm)
         self.apply(space, normed, normed, out, "add")
 
+    def staged(self, space: Workspace, room: Tensor) -> Tensor | FP8Matrix:
+        """`room`, in the form in which the experts read their inputs."""
+        if not isinstance(self.experts.gate_up, FP8Matrix):
+            return room
+        assert space.expert_scratch is not None
+        values = room.view(FP8).as_strided(room.shape, room.stride())
+        return FP8Matrix(values, space.expert_scratch.scales[: len(room)])
+
     def apply(
-        self, space: Workspace, x: Tensor, scored: Tensor, out: Tensor, epilogue: Literal["store", "add"]
+        self,
+        space: Workspace,
+        x: Tensor | FP8Matrix,
+        scored: Tensor,
+        out: Tensor,
+        epilogue: Literal["store", "add"],
     ) -> None:
         """The router reads `scored`, and the experts `x`. Neither may be in the buffers "mixed" or "wide"."""
         assert space.expert_scratch is not None
-        pairs = len(x) * self.experts.gating.per_row
-        gated, products = space.view("mixed", pairs, self.width), space.view("wide", pairs, x.shape[1])
+        pairs = len(out) * self.experts.gating.per_row
+        gated, products = space.view("mixed", pairs, self.width), space.view("wide", pairs, out.shape[1])
         space.kernels.mix_experts(
             x, scored, self.experts, space.expert_scratch, gated, products, out, epilogue
         )
         if self.shared is not None:
+            assert isinstance(x, Tensor)
             self.shared.add_to(out, space, x, None)
 
     def targets(self) -> Targets:

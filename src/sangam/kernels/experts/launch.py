@@ -24,7 +24,7 @@ _ROUNDED_TOGETHER = 4096  # numbers, by one program
 
 def mix_experts(
     gpu: GPU,
-    x: Tensor,
+    x: Tensor | FP8Matrix,
     scored: Tensor,
     experts: Experts,
     scratch: ExpertScratch,
@@ -33,12 +33,16 @@ def mix_experts(
     out: Tensor,
     epilogue: Literal["store", "add"],
 ) -> None:
-    mixture = MixtureLaunch(gpu, experts.gating, scratch, len(x))
-    first, second = mixture.tiles(experts, x.itemsize)
+    mixture = MixtureLaunch(gpu, experts.gating, scratch, len(out))
+    first, second = mixture.tiles(experts, out.itemsize)
     mixture.route(scored, experts)
     mixture.sort(first.rows)
     # Rounded inputs go where the later products will, and then over the rows that they are made from.
-    rows = mixture.rounded(x, products) if isinstance(experts.gate_up, FP8Matrix) else x
+    rows = (
+        mixture.rounded(x, products)
+        if isinstance(experts.gate_up, FP8Matrix) and isinstance(x, Tensor)
+        else x
+    )
     mixture.multiply(rows, experts.gate_up, gated, experts.activation, first)
     rows = mixture.rounded(gated, gated) if isinstance(experts.down, FP8Matrix) else gated
     mixture.multiply(rows, experts.down, products, "down", second)

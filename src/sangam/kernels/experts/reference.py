@@ -38,7 +38,7 @@ def choose_experts(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
 
 
 def mix_experts(
-    x: Tensor,
+    x: Tensor | FP8Matrix,
     scored: Tensor,
     experts: Experts,
     scratch: ExpertScratch,
@@ -49,9 +49,10 @@ def mix_experts(
 ) -> None:
     """The mixture's output for the rows `x`, whose experts the router picks by the rows `scored`.
 
-    `gated` and `products` have room for a row of every pair.
+    `gated` and `products` have room for a row of every pair. FP8 experts also take `x` already rounded.
     """
     picks, shares = choose_experts(scored, experts)
+    x = x.dequantize() if isinstance(x, FP8Matrix) else x  # which rounds again to the same values
     total = out.to(torch.float32, copy=True) if epilogue == "add" else torch.zeros_like(out).float()
     for expert in picks.unique().tolist():
         rows, ranks = torch.where(picks == expert)

@@ -143,7 +143,8 @@ class GemmaTransformer(Transformer):
         """Add what `_attend` left to `hidden`, and then both MLPs."""
         space, gains, eps, (count, width) = self._space, layer.gains, self.spec.norm_eps, hidden.shape
         first, second = self._pair("branches", hidden)
-        for_experts, for_router = self._pair("expert_inputs", hidden)
+        room, for_router = self._pair("expert_inputs", hidden)
+        for_experts = layer.mixture.staged(space, room)
         self.kernels.add_attention(
             hidden,
             Branch(first, gains["after_attention"]),
