@@ -239,7 +239,8 @@ def test_dummy_weights_are_finite_and_spread_the_rows_over_the_experts():
     assert [len(layer.unique()) for layer in picks] == [8] * 4
 
 
-def test_fp8_experts_read_the_rows_that_the_norm_rounded():
-    plain, engine = start(dtype="float16"), start(dtype="float16", quantization="fp8")
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp8_experts_read_the_rows_that_the_norm_rounded(device):
+    plain, engine = start(), start(device=device, dtype="float16", quantization="fp8")
     assert isinstance(engine.loaded.weights.gemma.layers[0].mixture.experts.gate_up, FP8Matrix)
     assert torch.cosine_similarity(first_pass(plain), first_pass(engine)).median() > 0.9

@@ -32,7 +32,9 @@ class GemmaInputs:
         end = 0
         for slot, pass_ in step.passes.items():
             start, end = end, end + len(pass_.rows)
-            host["window_row"][start:end] = self._slots.window_rows[slot][pass_.rows[0] : pass_.rows[-1] + 1]
+            if self._window:
+                positions = slice(pass_.rows[0], pass_.rows[-1] + 1)
+                host["window_row"][start:end] = self._slots.window_rows[slot][positions]
             if pass_.open_from is None or (count := pass_.rows[-1] + 1 - pass_.open_from) <= 0:
                 continue
             # A canvas that was cut short, or that ran into the next slot's signals, would go unnoticed.
