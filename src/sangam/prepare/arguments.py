@@ -5,13 +5,14 @@ of the schema with any other keyword is written as JSON instead, which llguidanc
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from sangam.core.errors import RequestError
-from sangam.prepare.lark import ANY_TEXT, Rules, literal, text_without
+from sangam.prepare.lark import ANY_BYTES, Rules, literal, text_without
 from sangam.prepare.schemas import MAX_SCHEMA_DEPTH, part_rule, rewritten
 from sangam.prepare.strings import string_pattern
 from sangam.text.call_forms import BARE_KEY, GEMMA_QUOTE, PARAMETER_END, PYTHON_WORDS
@@ -29,16 +30,16 @@ _SPELLED: dict[str, Any] = {
     "required": list,
 }
 _NOTES = {"$id", "$defs", "definitions", "nullable", "deprecated", "readOnly", "writeOnly", "example"}
-# How a value of each type but string looks in the XML form. Python and llguidance both read these.
-_LOOKS = {
+# In the XML form, the patterns by which values of the other types are told from strings: the whole of a
+# scalar, and the start of a container. Python and llguidance both read them.
+_SCALARS = {
     "null": "null|None",
     "boolean": "true|false|True|False",
     "integer": "-?(0|[1-9][0-9]*)",
     "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
 }
-_TYPES = ("string", *_LOOKS)
+_CONTAINERS = {"array": r"\[", "object": r"\{"}
+_ANY_TYPE = ["string", "null", "boolean", "number", *_CONTAINERS]
 _TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _TYPE_OF |= {list: "array", dict: "object"}
 
@@ -64,10 +65,10 @@ class _Arguments:
         if not isinstance(given, dict):
             raise RequestError(f"`{self._param}` has {quote(given)} where a schema belongs", self._param)
         own = {key: value for key, value in given.items() if key not in _NOTES and key[:2] != "x-"}
-        named = own.pop("type", [*_TYPES[:3], *_TYPES[4:]])  # a number may be an integer
+        named = own.pop("type", _ANY_TYPE)
         types = named if isinstance(named, list) else [named]
         match list(own.items()):
-            case _ if not all(kind in _TYPES for kind in types):
+            case _ if not all(kind in (*_ANY_TYPE, "integer") for kind in types):
                 yield None, schema
             case [("$ref", reference)] if "type" not in given:
                 yield from self._options(self._target(reference), depth + 1)
@@ -79,7 +80,7 @@ class _Arguments:
             case [("const", value)] if _has_type(value, types):
                 yield "const", value
             case _ if all(isinstance(value, _SPELLED.get(key, ())) for key, value in own.items()):
-                yield from ((kind, own) for kind in types)
+                yield from ((kind, own) for kind in types if _has_a_size(kind, own))
             case _:
                 yield None, schema
 
@@ -94,6 +95,10 @@ class _Arguments:
         if not isinstance(target, dict | bool) or reference[:2] not in ("#", "#/"):
             raise RequestError(f"`{self._param}` refers to {quote(reference)}, which it lacks", self._param)
         return target
+
+    def _constants(self, texts: list[str]) -> list[str]:
+        """As one terminal, if there are any, since the parser allows only so many alternatives."""
+        return [self._rules.add(" | ".join(map(literal, texts)), terminal=True)] if texts else []
 
     def _json(self, schema: Any) -> str:
         return self._rules.add(part_rule(schema, self._root, self._param))
@@ -113,17 +118,23 @@ class _Arguments:
         self._rules.define(f"{comma}::_", f'"" %if is_zeros(_)\n | {literal(separator)} %if not(is_zeros(_))')
         return f"{name}::0x0"
 
+    def _listed(self, schema: Mapping[str, Any], key_pattern: str) -> dict[str, Any] | None:
+        """The properties that allow a value, unless the keys are too many, unknown, or cannot be spelled."""
+        listed = {
+            key: value for key, value in schema.get("properties", {}).items() if any(self._options(value))
+        }
+        known = all(isinstance(key, str) and key in listed for key in schema.get("required", ()))
+        fit = len(listed) <= _MAX_KEYS and all(re.fullmatch(key_pattern, key) for key in listed)
+        return listed if known and fit else None
+
 
 def _has_type(value: object, types: list[str]) -> bool:
     return _TYPE_OF[type(value)] in types or (type(value) is int and "number" in types)
 
 
-def _listed(schema: Mapping[str, Any], key_pattern: str) -> dict[str, Any] | None:
-    """An object's properties, unless its keys are too many, unknown, or more than the form can spell."""
-    listed = {key: value for key, value in schema.get("properties", {}).items() if value is not False}
-    known = all(isinstance(key, str) and key in listed for key in schema.get("required", ()))
-    fit = len(listed) <= _MAX_KEYS and all(re.fullmatch(key_pattern, key) for key in listed)
-    return listed if known and fit else None
+def _has_a_size(kind: str, schema: Mapping[str, Any]) -> bool:
+    size = {"string": "Length", "array": "Items"}.get(kind)
+    return size is None or bool(schema.get(f"min{size}", 0) <= schema.get(f"max{size}", math.inf))
 
 
 def _either(choices: list[str], param: str) -> str:
@@ -141,10 +152,8 @@ class GemmaArguments(_Arguments):
         self.rule = self._value(self._root)
         for part in self._undefined:
             options = list(self._options(part))
-            strings = [value for kind, value in options if kind == "const" and isinstance(value, str)]
-            choices = [self._option(*option) for option in options if not isinstance(option[1], str)]
-            if strings:  # as one terminal, since the parser allows only so many alternatives
-                choices.append(rules.add(" | ".join(map(_gemma_string, strings)), terminal=True))
+            choices = [self._option(kind, value) for kind, value in options if kind != "const"]
+            choices += self._constants([_gemma_constant(value) for kind, value in options if kind == "const"])
             rules.define(self._names[id(part)], _either(choices, param))
 
     def _value(self, schema: Any) -> str:
@@ -154,14 +163,12 @@ class GemmaArguments(_Arguments):
         return self._names[id(schema)]
 
     def _option(self, kind: str | None, schema: Any) -> str:
-        if kind == "const":
-            return literal(json.dumps(schema, ensure_ascii=False))
         if kind == "string" and (body := string_pattern(schema)):
             mark = literal(GEMMA_QUOTE)
             return self._rules.add(f"{mark} ({body} & {text_without(GEMMA_QUOTE)}) {mark}", terminal=True)
         if kind == "array" and schema.get("items") is not False:
             return self._array(schema)
-        if kind == "object" and (listed := _listed(schema, BARE_KEY)) is not None:
+        if kind == "object" and (listed := self._listed(schema, BARE_KEY)) is not None:
             return self._object(schema, listed)
         if kind in ("null", "boolean", "integer", "number"):
             schema = {key: schema[key] for key in _NUMBER_KEYWORDS if key in schema}
@@ -187,9 +194,10 @@ class GemmaArguments(_Arguments):
         return f'"{{" {body} "}}"'
 
 
-def _gemma_string(text: str) -> str:
-    marked = GEMMA_QUOTE + text + GEMMA_QUOTE
-    return literal(json.dumps(text) if GEMMA_QUOTE in text else marked)
+def _gemma_constant(value: object) -> str:
+    if isinstance(value, str) and GEMMA_QUOTE not in value:
+        return GEMMA_QUOTE + value + GEMMA_QUOTE
+    return json.dumps(value, ensure_ascii=False)
 
 
 class XmlArguments(_Arguments):
@@ -199,7 +207,7 @@ class XmlArguments(_Arguments):
         super().__init__(schema, param, rules)
         self.json_patterns: dict[str, str] = {}  # see `JsonPatterns`
         [(kind, root), *others] = list(self._options(self._root)) or [(None, {})]
-        listed = _listed(root, "[^>]*") if kind == "object" and not others else None
+        listed = self._listed(root, "[^>]*") if kind == "object" and not others else None
         if listed is None or (
             not listed and root.get("additionalProperties", "properties" not in root) is not False
         ):
@@ -220,25 +228,29 @@ class XmlArguments(_Arguments):
         if None in kinds or None in texts:
             self.json_patterns[key] = "(?s:.*)"
             return f"{opening} {self._json(schema)} {end}"
-        looks = "|".join(look for kind, look in _LOOKS.items() if kind in kinds)
-        choices = [
-            f"{self._not_string(*o)} {end}" for o, k in zip(options, kinds, strict=True) if k != "string"
-        ]
-        if looks:
-            self.json_patterns[key] = looks
+        scalars = [pattern for kind, pattern in _SCALARS.items() if kind in kinds]
+        starts = [pattern for kind, pattern in _CONTAINERS.items() if kind in kinds]
+        if scalars or starts:
+            self.json_patterns[key] = "|".join([*scalars, *(f"{start}(?s:.*)" for start in starts)])
+        others = [option for option, kind in zip(options, kinds, strict=True) if kind != "string"]
+        choices = [f"{value} {end}" for value in self._not_strings(others)]
         if texts:
             body = f"({' | '.join(map(str, texts))}) & {text_without(PARAMETER_END)}"
-            if looks:  # a string must not read as one of the other types, even by its first line
-                body += f' & ~(/{looks}/ ("\\n" {ANY_TEXT})?)'
+            # A string must not read as one of the other types, even by its first line.
+            body += "".join(f' & ~(/{scalar}/ ("\\n" {ANY_BYTES})?)' for scalar in scalars)
+            body += "".join(f" & ~(/{start}/ {ANY_BYTES})" for start in starts)
             choices.append(self._rules.add(f"({body}) {end}", terminal=True))
         return f"{opening} ({_either(choices, self._param)})"
 
-    def _not_string(self, kind: str | None, schema: Any) -> str:
-        if kind == "const":
-            texts = [json.dumps(schema, ensure_ascii=False)]
-        elif kind in ("null", "boolean"):
-            texts = ["null"] if kind == "null" else ["true", "false"]
-        else:
-            return self._json(schema | {"type": kind})
+    def _not_strings(self, options: list[Option]) -> list[str]:
+        words = {"null": ["null"], "boolean": ["true", "false"]}
+        texts, rules = [], []
+        for kind, value in options:
+            if kind == "const":
+                texts.append(json.dumps(value, ensure_ascii=False))
+            elif kind in words:
+                texts += words[kind]
+            else:
+                rules.append(self._json(value | {"type": kind}))
         texts += [word for word, meaning in PYTHON_WORDS.items() if meaning in texts]
-        return f"({' | '.join(map(literal, texts))})"
+        return rules + self._constants(texts)

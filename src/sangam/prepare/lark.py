@@ -6,15 +6,18 @@ from sangam.core.errors import RequestError
 from sangam.validation.compound import MAX_GRAMMAR_CHARS
 
 ANY_TEXT = "/(?s:.*)/"
+# For use under ~. llguidance sees at once that nothing is left of this, whereas with ANY_TEXT it would search
+# every length that a string may have, and give up.
+ANY_BYTES = '("" | ~"")'
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text)
 
 
 def text_without(*markers: str) -> str:
     """A terminal's body for any text that holds none of the markers."""
-    return f"({ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, markers))}) {ANY_TEXT}))"
+    return f"({ANY_TEXT} & ~({ANY_BYTES} ({' | '.join(map(literal, markers))}) {ANY_BYTES}))"
 
 
 class Rules:

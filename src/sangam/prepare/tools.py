@@ -7,7 +7,7 @@ from typing import Any
 
 from sangam.core.errors import RequestError
 from sangam.prepare.arguments import GemmaArguments, XmlArguments
-from sangam.prepare.lark import ANY_TEXT, Rules, literal, text_without
+from sangam.prepare.lark import ANY_BYTES, ANY_TEXT, Rules, literal, text_without
 from sangam.prepare.schemas import json_rule
 from sangam.text.call_forms import GEMMA_CALLS, GEMMA_QUOTE, JSON_CALLS, XML_CALLS, CallForm, JsonPatterns
 from sangam.text.calls import CallReader, spell_name
@@ -99,7 +99,7 @@ def _free_text(thought: ThoughtForm | None) -> str:
         return ANY_TEXT
     if thought.reserved:
         return text_without(thought.opening, thought.closing, GEMMA_QUOTE, GEMMA_CALLS.end)
-    return f"{ANY_TEXT} & ~(/[ \\n]*/ {literal(thought.opening)} {ANY_TEXT})"
+    return f"{ANY_TEXT} & ~(/[ \\n]*/ {literal(thought.opening)} {ANY_BYTES})"
 
 
 def _functions_by_name(tools: list[Tool]) -> dict[str, dict[str, Any]]:
