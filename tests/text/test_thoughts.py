@@ -149,6 +149,7 @@ def test_a_stop_string_ends_the_answer_but_not_the_thought(gemma):
     ("name", "parser", "splits"),
     [
         ("nemotron", "auto", True),
+        ("LLaDA2.2-tiny", "auto", True),
         ("LLaDA2.1-tiny", "auto", False),
         ("sdar", "auto", False),
         ("sdar", "qwen3", True),
