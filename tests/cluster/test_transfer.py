@@ -16,7 +16,7 @@ from sangam.cluster.transfer.endpoint import TransferEndpoint
 from sangam.cluster.transfer.link import Link
 from sangam.core.errors import ConfigError
 from sangam.core.messages import Fetched
-from sangam.core.step import KVTransfer
+from sangam.core.step import NO_PAGE, KVTransfer
 from sangam.kernels.backend import Kernels
 
 LAYERS = 4
@@ -32,14 +32,18 @@ def kv(request, pages):
 
 
 class Pair:
-    def __init__(self, receiver_token="token", transport="auto"):
+    def __init__(self, receiver_token="token", transport="auto", sliding=(None, None)):
         self.source, self.target = torch.randn(LAYERS, 2, 6, 2, 16, 8), torch.zeros(LAYERS, 2, 9, 2, 16, 8)
         self.reports, self.links = queue.SimpleQueue(), []
         kernels = Kernels()
         kernels.capturable = True
         self.sender, self.receiver = (
-            TransferEndpoint(pool, kernels, ("127.0.0.1", 0), token, PATIENCE_S, self._sort, transport)
-            for pool, token in ((self.source, "token"), (self.target, receiver_token))
+            TransferEndpoint(
+                pool, kernels, ("127.0.0.1", 0), token, PATIENCE_S, self._sort, transport, second
+            )
+            for pool, token, second in zip(
+                (self.source, self.target), ("token", receiver_token), sliding, strict=True
+            )
         )
         self.receiver.add_peer(7, self.sender.address)
 
@@ -199,6 +203,23 @@ def test_a_transport_that_failed_is_not_tried_again(fake_gpus, new_pair):
     wait_until(lambda: pair.move(2, [1], [1]), "the link to reopen")
     assert fake_gpus.set_ups == ["ipc", "nccl", "gloo", "gloo"]
     assert pair.links[0] == pair.links[1]
+
+
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("ipc", marks=interpreted)])
+def test_both_pools_move_without_the_pages_that_the_receiver_does_not_need(fake_gpus, new_pair, transport):
+    source, target = torch.randn(2, 2, 4, 1, 16, 16), torch.zeros(2, 2, 5, 1, 16, 16)
+    pair = new_pair(transport=transport, sliding=[(source, (0, 3)), (target, (0, 3))])
+    after_kv = pair.sender.offer([KVTransfer(one, 0, [5, 0, 3], None, [NO_PAGE, 2, 1]) for one in (1, 2)])
+    pair.receiver.fetch(KVTransfer(1, 0, [NO_PAGE, 8, 1], 7, [NO_PAGE, NO_PAGE, 3]))
+    after_kv(2)
+    wait_until(lambda: pair.has(2, [0, 3], [8, 1]), "three of the six layers")
+    assert pair.reports.empty() and not target[1].any()
+    after_kv(5)
+    assert pair.report() == Fetched(1, 0, True)
+    pair.receiver.fetch(KVTransfer(2, 0, [NO_PAGE] * 3, 7, [NO_PAGE] * 3))
+    assert pair.report() == Fetched(2, 0, True)
+    assert pair.has(LAYERS, [0, 3], [8, 1]) and torch.equal(target[:, :, 3], source[:, :, 1])
+    assert not (pair.target[:, :, [0, *range(2, 8)]].any() or target[:, :, [0, 1, 2, 4]].any())
 
 
 def test_between_hosts_ipc_is_not_tried(fake_gpus, two_hosts, pair):

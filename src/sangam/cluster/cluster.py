@@ -355,7 +355,8 @@ class Cluster:
                 del self._members.by_id[member.id]
 
     def _expire_transfers(self, now: float, timeout: float) -> None:
-        reqs = list(self._router.transfers.values())
+        # Requests that grew meanwhile can leave a receiver without pages, which is no fault of the link.
+        reqs = [req for req in self._router.transfers.values() if not req.awaits_pages]
         seen = self._transfers_seen
         self._transfers_seen = {(req.id, req.attempt): seen.get((req.id, req.attempt), now) for req in reqs}
         for req in reqs:

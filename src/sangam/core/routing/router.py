@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from sangam.core.layout import Role
 from sangam.core.messages import (
@@ -25,38 +24,13 @@ from sangam.core.request.state import RequestState
 from sangam.core.routing.placement import Placement, Turn, WorkerView
 from sangam.core.routing.quarantine import FAULTS_BEFORE_QUARANTINE, GRACE_BLOCKS, MAX_FAULTS, Quarantine
 from sangam.core.routing.rounds import Rounds, Siblings
+from sangam.core.routing.routed_request import RoutedRequest
 from sangam.core.scheduling.capacity import Capacity, Footprint, FreeCapacity, takes_stages
 from sangam.core.scheduling.queue import RequestQueue
 
 # After a failed transfer a request prefills where it decodes for one block. The link may be down for good,
 # so each further failure makes that so many times longer.
 _TRANSFER_BACKOFF = 4
-
-
-@dataclass(slots=True, eq=False)
-class RoutedRequest:
-    """The Router's record of one request."""
-
-    id: int
-    state: RequestState
-    footprint: Footprint
-    round: int  # see `rounds.py`
-    begun: bool = False  # some pass of it has ended
-    attempt: int = 0
-    worker: WorkerView | None = None
-    outstanding: int = 0  # its part of its worker's `outstanding`
-    waiting: bool = False  # for a worker, or for pages on one
-    deaths: int = 0  # of workers that it was assigned to during this block
-    faults: int = 0  # those deaths at which it was not just waiting for pages
-    failed_transfers: int = 0
-    next_transfer: int = 0  # the first block in which its KV may move again
-    rows: int = 0  # of this attempt's prefill
-    sticky: bool = False  # in this attempt it is resident, or must do without a KV transfer
-    # While its KV is on the way from `worker` to `receiver`:
-    hand_off: bool = False
-    receiver: WorkerView | None = None
-    prefilled: bool = False
-    fetched: bool = False
 
 
 class Router:

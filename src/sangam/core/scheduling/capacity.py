@@ -90,6 +90,10 @@ class FreeCapacity:
         self.decode_rows = capacity.decode_rows
         self.shared = 0, 0
 
+    @property
+    def overdrawn(self) -> bool:
+        return self.tokens < 0 or self.window_pages < 0
+
     def fits(self, footprint: Footprint) -> bool:
         if footprint.tokens > self.tokens or not self.fits_in_steps(footprint):
             return False

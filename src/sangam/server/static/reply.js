@@ -107,7 +107,7 @@ class Reply {
       `${counted(tokens, "token")} in ${counted(passes, "pass", "passes")}`,
       `${(tokens / (passes || 1)).toFixed(1)} tokens a pass`,
       `${((performance.now() - began) / 1000).toFixed(2)} s`,
-      ...(reason === "length" ? ["cut off by the canvas"] : []),
+      ...(reason === "length" ? ["cut off by the length limit"] : []),
     ].join(" · ");
   }
 
