@@ -66,6 +66,11 @@ def test_the_default_context_shrinks_to_fit_memory_and_then_fits_a_little_less(g
     assert fit_causal(0.9 * gib, pool_share=pool_share, max_model_len=context).max_length == context
 
 
+@pytest.mark.parametrize(("gib", "context"), [(0.58, 4096), (0.1, 640)])
+def test_a_short_context_may_take_all_the_memory(gib, context):
+    assert fit_causal(gib, pool_share=0.5).max_length == context
+
+
 def test_a_context_that_was_asked_for_does_not_shrink():
     with pytest.raises(ConfigError, match="lower --max-model-len"):
         fit_causal(5, max_model_len=2**18)

@@ -104,12 +104,14 @@ def _context_that_fits(
         page_bytes = capacity.page_size * sliding.token_bytes
         least, most = (_window_pool(capacity, sliding, pages).pages * page_bytes for pages in (0, 2**31))
         room, available = room - max(min(room * _WINDOW_SHARE, most), least), available - least
-    # A short context is worth more than the pool's share of the memory.
-    tokens = max(room / token_bytes, min(capacity.prefill_rows / _CONTEXT_SHARE, available / token_bytes))
-    if tokens * _CONTEXT_SHARE >= capacity.max_length:
+    tokens = int(room / token_bytes * _CONTEXT_SHARE)
+    if tokens >= capacity.max_length:
         return capacity.max_length
-    unit = max(capacity.page_size, 1024 if tokens > 2048 else 2)
-    return min(max(round(tokens * _CONTEXT_SHARE) // unit, 1) * unit, capacity.max_length)
+    # A short context is worth all the memory that there is.
+    short = min(
+        capacity.prefill_rows, max(available // (token_bytes * capacity.page_size), 1) * capacity.page_size
+    )
+    return max(tokens - tokens % max(capacity.page_size, 1024), short)
 
 
 def _window_pool(capacity: Capacity, sliding: SlidingLayers, pages: int) -> WindowPool:
