@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from sangam.kernels.blocked.allocate import new_blocked
+from sangam.kernels.blocked.matrix import BlockedMatrix
 from sangam.kernels.experts.tables import Stack
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.packed.codes import AT_LOAD, Scheme
 from sangam.kernels.packed.matrix import PackedMatrix
-from sangam.models.linear import DenseLinear, FP8Linear, Linear, PackedLinear
+from sangam.models.linear import BlockedLinear, FP8Linear, Linear, PackedLinear, unquantized_linear
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class WeightFormats:
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # whole, however they are sharded
     w8a8: bool = False  # whether FP8 weights with a scale for each output get FP8 inputs too
+    blocked: bool = False  # whether a CPU lays out plain and int8 matrices for oneDNN, where it can
+    int8_terms: int = 3  # of a `BlockedInt8Matrix`
+
+    def unquantized(self, shape: tuple[int, int], like: Tensor) -> Tensor | BlockedMatrix:
+        return self._new_blocked(None, shape, like) or like.new_empty(shape)
 
     def linear(
         self, merged: Sequence[str], shape: tuple[int, int], like: Tensor, bias: bool = False
@@ -30,14 +37,19 @@ class WeightFormats:
         """A layer of (outputs, inputs) for these matrices. `like` has the model's dtype and device."""
         scheme, biases = self.scheme([merged]), like.new_empty(shape[0]) if bias else None
         if scheme is None:
-            return DenseLinear(like.new_empty(shape), biases)
+            return unquantized_linear(self.unquantized(shape, like), biases)
+        if blocked := self._new_blocked(scheme, shape, like):
+            return BlockedLinear(blocked, biases)
         if self._rounds_inputs(scheme, shape):
             return FP8Linear(_new_fp8(shape, like), biases)
         return PackedLinear(PackedMatrix.new(scheme, shape, self.shapes[merged[0]][1], like.device), biases)
 
     def stack(self, experts: Sequence[Sequence[str]], shape: tuple[int, int], like: Tensor) -> Stack:
         """One matrix of `shape` for each expert, which merges the checkpoint's matrices of those names."""
-        if (scheme := self.scheme(experts)) is None:
+        scheme = self.scheme(experts)
+        if blocked := [one for _ in experts if (one := self._new_blocked(scheme, shape, like))]:
+            return blocked
+        if scheme is None:
             return like.new_empty(len(experts), *shape)
         if self._rounds_inputs(scheme, shape) and like.dtype != torch.float32:
             return _new_fp8((len(experts), *shape), like)
@@ -53,6 +65,13 @@ class WeightFormats:
             unordered.add(replace(scheme, order=None))
             order = order if scheme.order is None else scheme.order
         return replace(unordered.pop(), order=order) if len(unordered) == 1 else None
+
+    def _new_blocked(
+        self, scheme: Scheme | None, shape: tuple[int, int], like: Tensor
+    ) -> BlockedMatrix | None:
+        if not (self.blocked and like.is_cpu and scheme in (None, AT_LOAD["int8"])):
+            return None
+        return new_blocked(shape, like.dtype if scheme is None else torch.int8, self.int8_terms)
 
     def _rounds_inputs(self, scheme: Scheme, shape: tuple[int, int]) -> bool:
         return self.w8a8 and scheme == AT_LOAD["fp8"] and not (shape[0] % 16 or shape[1] % 16)

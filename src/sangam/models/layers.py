@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.experts.gating import Gating
-from sangam.kernels.experts.tables import Experts, part_of
+from sangam.kernels.experts.tables import Experts, expert_of, outputs_of
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.epilogue import Activation
 from sangam.kernels.rowwise.reference import RMSNorm
@@ -130,8 +130,8 @@ class ExpertMLP:
         if experts.bias is not None:
             yield f"{self._scorer}.expert_bias", experts.bias
         for expert, names in enumerate(self._names):
-            gate, up = (part_of(part_of(experts.gate_up, expert), rows) for rows in _GATE_UP_ROWS)
-            yield from zip(names, (gate, up, part_of(experts.down, expert)), strict=True)
+            gate, up = (outputs_of(expert_of(experts.gate_up, expert), rows) for rows in _GATE_UP_ROWS)
+            yield from zip(names, (gate, up, expert_of(experts.down, expert)), strict=True)
         if self.shared is not None:
             yield from self.shared.targets()
 

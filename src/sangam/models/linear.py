@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from sangam.kernels.blocked.matrix import BlockedMatrix
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.epilogue import Epilogue, is_gated
+from sangam.kernels.matmul.reference import finish
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.workspace import Workspace
 
-LoadTarget = Tensor | FP8Matrix | PackedMatrix  # the view of the weights into which one stored tensor goes
+# The view of the weights into which one stored tensor goes.
+LoadTarget = Tensor | FP8Matrix | PackedMatrix | BlockedMatrix
 
 
 class Linear(ABC):
@@ -63,6 +66,33 @@ class DenseLinear(Linear):
             torch.mm(x, self.weight.T, out=out)
         else:
             torch.addmm(self.bias, x, self.weight.T, out=out)
+
+
+class BlockedLinear(Linear):
+    """On a CPU: its weights, in the model's dtype or in int8, are laid out for oneDNN."""
+
+    def __init__(self, weight: BlockedMatrix, bias: Tensor | None) -> None:
+        super().__init__(*weight.shape, bias)
+        self.weight = weight
+
+    def target(self, rows: slice = slice(None)) -> LoadTarget:
+        return self.weight[rows]
+
+    def apply(
+        self, space: Workspace, x: Tensor, out: Tensor, epilogue: Epilogue, norm: RMSNorm | None = None
+    ) -> None:
+        if norm is not None:
+            x = space.normed(x, norm)
+        at_once = self.weight.rows_at_once
+        for start in range(0, len(x), at_once):
+            product = self.weight.multiply(x[start : start + at_once])
+            if self.bias is not None:
+                product += self.bias
+            finish(product, out[start : start + at_once], epilogue)
+
+
+def unquantized_linear(weight: Tensor | BlockedMatrix, bias: Tensor | None = None) -> Linear:
+    return DenseLinear(weight, bias) if isinstance(weight, Tensor) else BlockedLinear(weight, bias)
 
 
 class FP8Linear(Linear):

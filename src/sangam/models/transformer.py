@@ -17,6 +17,7 @@ from sangam.kernels.backend import Kernels
 from sangam.kernels.lora.tables import AdapterTiles
 from sangam.models.collectives import RankGroup
 from sangam.models.layers import Layer
+from sangam.models.linear import unquantized_linear
 from sangam.models.lora.layers import AdaptedModel
 from sangam.models.lora.stacks import AdapterWeights
 from sangam.models.spec import ModelSpec
@@ -83,7 +84,7 @@ class Transformer:
         self.kernels = kernels
         self._weights = weights
         self.adapted = AdaptedModel(weights, adapters, max_rows) if adapters else None
-        like = weights.embedding
+        self._head, like = unquantized_linear(weights.head), weights.like
         self._space = Workspace(spec, kernels, max_rows, like, sharded=group is not None)
         self._space.buffers["unpacked"] = weights.unpacked
         self._cos_sin = rope_table(spec, max_positions).to(
@@ -104,7 +105,7 @@ class Transformer:
         [kv] = kv_groups
         hidden, qkv = space.view("hidden", count, spec.hidden_size), space.view("qkv", count, spec.qkv_size)
         if self.has_vocabulary:
-            kernels.embed(tokens, rows.token_index, self._weights.embedding, max(spec.mask_id, 0), hidden)
+            self._look_up(tokens, rows.token_index, hidden)
         if self.group is not None:
             self.group.broadcast(hidden)
         for index, layer in enumerate(self._layers(rows.adapters)):
@@ -134,9 +135,8 @@ class Transformer:
     def logits(self, states: Tensor, adapters: AdapterTiles | None = None) -> Tensor:
         """The logits of at most LOGIT_ROWS states. The next call overwrites the result."""
         out = self._space.view("wide", len(states), self.spec.vocab_size)
-        if adapters is None:
-            return torch.mm(states, self._weights.head.T, out=out)
-        self._adapted_for(adapters).head.apply(self._space, states, out, "store")
+        head = self._head if adapters is None else self._adapted_for(adapters).head
+        head.apply(self._space, states, out, "store")
         return out
 
     def condition(self, probabilities: Tensor, signal_rows: Tensor) -> None:
@@ -146,6 +146,14 @@ class Transformer:
         the canvas, or negative for padding. The result of `head` stays valid.
         """
         raise NotImplementedError(f"{self.spec.architecture} has no self-conditioning")
+
+    def _look_up(self, tokens: Tensor, index: Tensor, out: Tensor) -> None:
+        embedding, mask_id = self._weights.embedding, max(self.spec.mask_id, 0)
+        if isinstance(embedding, Tensor):
+            self.kernels.embed(tokens, index, embedding, mask_id, out)
+        else:
+            ids = tokens[index]
+            out.copy_(embedding.read(torch.where(ids < 0, mask_id, ids)))
 
     def _layers(self, adapters: AdapterTiles | None) -> list[Layer]:
         return self._weights.layers if adapters is None else self._adapted_for(adapters).layers

@@ -6,12 +6,14 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
+from sangam.kernels.blocked.matrix import BlockedInt8Matrix, BlockedMatrix
 from sangam.kernels.fp8 import FP8, FP8Matrix
-from sangam.kernels.packed.codes import Codes, quantize
+from sangam.kernels.packed.codes import AT_LOAD, Codes, quantize
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.families import FAMILIES
@@ -54,14 +56,17 @@ class Weights:
         """With several `ranks`, these are only the part of the model `spec` that `rank` holds."""
         self._whole, self._formats, self._rank, self._ranks = spec, formats, rank, ranks
         self.spec = spec = shard_of(spec, rank, ranks)
-        self.embedding = like = torch.empty(spec.vocab_size, spec.hidden_size, dtype=dtype, device=device)
+        self.like = like = torch.empty(0, dtype=dtype, device=device)  # has the model's dtype and device
+        table = spec.vocab_size, spec.hidden_size
+        # DiffusionGemma also multiplies by the transpose of its head.
+        self.head = like.new_empty(table) if spec.gemma else formats.unquantized(table, like)
+        self.embedding = self.head if spec.tied_embeddings else like.new_empty(table)
         self.gemma = GemmaWeights(spec, formats, like) if spec.gemma else None
         self.layers = (
             [] if self.gemma else [Layer(spec, index, formats, like) for index in range(spec.layers)]
         )
         self._parts: Sequence[Layer | GemmaWeights] = [self.gemma] if self.gemma else self.layers
         self.final_norm = RMSNorm(like.new_empty(spec.hidden_size), spec.norm_eps)
-        self.head = self.embedding if spec.tied_embeddings else torch.empty_like(like)
         packed = [one for part in self._parts for one in part.linears() if isinstance(one, PackedLinear)]
         self.unpacked = like.new_empty(max((one.outputs * one.inputs for one in packed), default=0))
 
@@ -71,7 +76,7 @@ class Weights:
         outer = {"embedding": self.embedding, "final_norm": self.final_norm.weight}
         outer |= {} if self.spec.tied_embeddings else {"head": self.head}
         targets: dict[str, LoadTarget] = {
-            f"{names[part]}.weight": one for part, one in outer.items() if one.numel()
+            f"{names[part]}.weight": one for part, one in outer.items() if len(one)
         }
         for part in self._parts:
             targets.update(part.targets())
@@ -89,7 +94,7 @@ class Weights:
 
     def randomize(self) -> None:
         """Draw the weights of `--load-format dummy`: the same on every worker, however it is sharded."""
-        generator, shapes = torch.Generator(self.embedding.device), checkpoint_shapes(self._whole)
+        generator, shapes = torch.Generator(self.like.device), checkpoint_shapes(self._whole)
         for name, target in self.by_checkpoint_name().items():
             generator.manual_seed(zlib.crc32(name.encode()))
             plain = target if isinstance(target, Tensor) else None
@@ -97,8 +102,12 @@ class Weights:
                 plain.fill_(1)
             elif plain is not None and plain.is_contiguous() and list(plain.shape) == shapes[name]:
                 plain.normal_(0, 0.02, generator=generator)  # a copy of the embedding might not fit
+            elif type(target) is BlockedMatrix and list(target.shape) == shapes[name]:
+                for start in range(0, len(target), _SLAB_ROWS):
+                    slab = target[start : start + _SLAB_ROWS]
+                    slab.copy_(self.like.new_empty(slab.shape).normal_(0, 0.02, generator=generator))
             else:
-                whole = self.embedding.new_empty(shapes[name]).normal_(0, 0.02, generator=generator)
+                whole = self.like.new_empty(shapes[name]).normal_(0, 0.02, generator=generator)
                 self._store(name, whole.__getitem__, target)
 
     def check(self, folder: Path) -> WeightReader:
@@ -107,19 +116,19 @@ class Weights:
 
     def load(self, folder: Path, progress: Callable[[str], None], reader: WeightReader | None = None) -> None:
         """`reader` replaces the folder's plain one, as when an adapter is merged."""
-        targets, device = self.by_checkpoint_name(), self.embedding.device
+        targets, device = self.by_checkpoint_name(), self.like.device
         with closing(reader or self.check(folder)) as reader:
             for number, names in enumerate(reader.shards, 1):
                 progress(f"loading weights, shard {number} of {len(reader.shards)}")
                 for name in filter(targets.__contains__, names if device != META else ()):
                     target = targets[name]
-                    dense = isinstance(target, Tensor)
+                    dense = _is_dense(target)
                     if name in reader.schemes:
                         self._store(name, reader.read_codes(name, "cpu" if dense else device), target)
                     else:
-                        dtype = target.dtype if isinstance(target, Tensor) else self.embedding.dtype
+                        dtype = target.dtype if isinstance(target, Tensor) else self.like.dtype
                         self._store(name, functools.partial(reader.read, name, fits=dtype), target)
-        if dense_now := [name for name in reader.schemes if isinstance(targets.get(name), Tensor)]:
+        if dense_now := [name for name in reader.schemes if _is_dense(targets.get(name))]:
             progress(f"{len(dense_now)} quantized matrices, such as {dense_now[0]}, are held dequantized")
 
     def _store(
@@ -130,11 +139,15 @@ class Weights:
         rows, columns = own_part(self._whole, name, whole, target.shape, self._rank, self._ranks)
         if isinstance(source, Codes):
             _store_codes(source.rows(rows), columns, target)
-        elif isinstance(target, Tensor):
-            target.copy_(_joined([source((part, columns)[: target.ndim]) for part in rows]))
+        elif _is_dense(target):
+            target.copy_(_joined([source((part, columns)[: len(whole)]) for part in rows]))
         else:  # whole rows are quantized, so that the weights do not depend on the number of ranks
-            whole_rows = _joined([source((part,)) for part in rows]).to(self.embedding.device)
+            whole_rows = _joined([source((part,)) for part in rows]).to(self.like.device)
             _store_codes(quantize(whole_rows, self._formats.schemes[name]), columns, target)
+
+
+def _is_dense(target: LoadTarget | None) -> TypeGuard[Tensor | BlockedMatrix]:
+    return isinstance(target, Tensor | BlockedMatrix) and not isinstance(target, BlockedInt8Matrix)
 
 
 def _store_codes(codes: Codes, columns: slice, target: LoadTarget) -> None:
@@ -144,10 +157,13 @@ def _store_codes(codes: Codes, columns: slice, target: LoadTarget) -> None:
         assert codes.row_scales is not None
         target.values.copy_(codes.codes[:, columns].view(FP8))
         target.scales.copy_(codes.row_scales)
+    elif isinstance(target, BlockedInt8Matrix):
+        assert codes.row_scales is not None
+        target.store(codes.codes[:, columns], codes.row_scales)
     else:
         for start in range(0, len(target), _SLAB_ROWS):
             slab = slice(start, start + _SLAB_ROWS)
-            target[slab] = codes.rows([slab]).dequantize()[:, columns]
+            target[slab].copy_(codes.rows([slab]).dequantize()[:, columns])
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:
@@ -155,6 +171,13 @@ def _joined(pieces: list[Tensor]) -> Tensor:
 
 
 def _first_row(target: LoadTarget) -> Tensor:
+    """It does not depend on whether this worker's device has a layout of its own."""
     if isinstance(target, Tensor):
         return target[0] if target.ndim == 2 else target
-    return target.values[0] if isinstance(target, FP8Matrix) else target.words[0, 0]
+    if isinstance(target, BlockedInt8Matrix):
+        return target.row_scales[target.rows.start :: target.rows.step][: len(target)]
+    if isinstance(target, BlockedMatrix):
+        return target[:1].read()[0]
+    if isinstance(target, FP8Matrix):
+        return target.values[0]
+    return target.row_scales if target.scheme == AT_LOAD["int8"] else target.words[0, 0]

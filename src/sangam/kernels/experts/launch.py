@@ -112,6 +112,7 @@ class MixtureLaunch:
         gpu, scratch, height, early = self._gpu, self._scratch, self._height, self._early
         row_tiles = height * self._gating.per_row // tile.rows + self._gating.all_experts
         x, x_scales = x if isinstance(x, FP8Matrix) else (x, None)
+        assert not isinstance(weights, list)  # only a CPU holds them so
         if isinstance(weights, PackedMatrix):
             epilogue: Epilogue = "store" if mode == "down" else mode
             packed.multiply_by_expert(gpu, x, weights, out, epilogue, scratch, height, tile.rows, row_tiles)

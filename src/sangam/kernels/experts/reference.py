@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sangam.kernels.experts.tables import Experts, ExpertScratch, Stack, part_of
+from sangam.kernels.blocked.matrix import BlockedMatrix
+from sangam.kernels.experts.tables import Experts, ExpertScratch, Matrix, expert_of
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.reference import activate
 from sangam.kernels.packed.reference import product
@@ -56,13 +57,15 @@ def mix_experts(
     total = out.to(torch.float32, copy=True) if epilogue == "add" else torch.zeros_like(out).float()
     for expert in picks.unique().tolist():
         rows, ranks = torch.where(picks == expert)
-        inner = activate(_product(x[rows], part_of(experts.gate_up, expert)), experts.activation)
-        output = _product(inner, part_of(experts.down, expert))
+        inner = activate(_product(x[rows], expert_of(experts.gate_up, expert)), experts.activation)
+        output = _product(inner, expert_of(experts.down, expert))
         total[rows] += output * shares[rows, ranks, None]
     out.copy_(total)
 
 
-def _product(x: Tensor, weight: Stack) -> Tensor:
+def _product(x: Tensor, weight: Matrix) -> Tensor:
+    if isinstance(weight, BlockedMatrix):
+        return weight.multiply(x)
     if not isinstance(weight, FP8Matrix):
         return product(x, weight)
     rounded = FP8Matrix(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))

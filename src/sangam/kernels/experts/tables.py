@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sangam.kernels.blocked.matrix import BlockedMatrix
 from sangam.kernels.experts.gating import Gating
 from sangam.kernels.fp8 import FP8Matrix
 from sangam.kernels.matmul.epilogue import Activation
@@ -14,12 +15,16 @@ FEWEST_TILE_ROWS = 16
 TILE_RECORD = 4  # expert, first place in `order`, end of its places, unused
 SCORE_SPLITS, MOST_SPLIT_ROWS = 8, 1024  # the logits of up to so many rows are left as so many terms
 
-Stack = Tensor | FP8Matrix | PackedMatrix  # a matrix for each expert; with FP8Matrix, inputs are rounded too
+Matrix = Tensor | FP8Matrix | PackedMatrix | BlockedMatrix  # with FP8Matrix, inputs are rounded too
+Stack = Tensor | FP8Matrix | PackedMatrix | list[BlockedMatrix]  # a matrix for each expert
 
 
-def part_of(stack: Stack, index: int | slice) -> Stack:
-    """A view of one matrix of a stack, or of some outputs of a matrix."""
-    return stack.at(index) if isinstance(stack, FP8Matrix) else stack[index]
+def expert_of(stack: Stack, expert: int) -> Matrix:
+    return stack.at(expert) if isinstance(stack, FP8Matrix) else stack[expert]
+
+
+def outputs_of(matrix: Matrix, rows: slice) -> Matrix:
+    return matrix.at(rows) if isinstance(matrix, FP8Matrix) else matrix[rows]
 
 
 @dataclass(frozen=True)

@@ -28,5 +28,7 @@ def matmul_fp8(x: FP8Matrix, weight: FP8Matrix, bias: Tensor | None, out: Tensor
 def finish(product: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     if epilogue == "add":
         out += product
+    elif is_gated(epilogue):
+        activate(product.to(out.dtype), epilogue, out)
     else:
-        out.copy_(activate(product.to(out.dtype), epilogue) if is_gated(epilogue) else product)
+        out.copy_(product)

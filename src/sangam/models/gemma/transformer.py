@@ -49,9 +49,9 @@ class GemmaTransformer(Transformer):
         slots: int,
     ) -> None:
         super().__init__(weights, kernels, max_rows, max_positions, group)
-        assert weights.gemma is not None
-        spec, like = self.spec, weights.embedding
-        self._own = weights.gemma
+        assert weights.gemma is not None and isinstance(weights.embedding, Tensor)
+        spec, like = self.spec, weights.like
+        self._own, self._embedding = weights.gemma, weights.embedding
         self._attentions = [kernels.attention_for(shape) for shape in attention_shapes(spec)]
         self._ropes = [
             self._cos_sin,
@@ -114,14 +114,14 @@ class GemmaTransformer(Transformer):
 
     def condition(self, probabilities: Tensor, signal_rows: Tensor) -> None:
         soft = self._space.view("branches", len(probabilities), self.spec.hidden_size)
-        torch.mm(probabilities, self._weights.embedding[: probabilities.shape[1]], out=soft)
+        torch.mm(probabilities, self._embedding[: probabilities.shape[1]], out=soft)
         self.kernels.scatter(soft, signal_rows, self._signals[1:])
 
     def _embed(self, tokens: Tensor, rows: TrunkRows, hidden: Tensor) -> None:
         assert rows.is_open is not None and rows.signal_row is not None
         kernels, eps, scale = self.kernels, self.spec.norm_eps, self._embedding_scale
         signal, term = self._pair("branches", hidden)
-        kernels.embed(tokens, rows.token_index, self._weights.embedding, 0, hidden)
+        kernels.embed(tokens, rows.token_index, self._embedding, 0, hidden)
         kernels.gather(self._signals, rows.signal_row, signal)
         # The signal should be scaled as an embedding is. Under its norm, that comes to a smaller epsilon.
         norm = RMSNorm(self._own.signal_gain, eps / scale**2)

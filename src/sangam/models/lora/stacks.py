@@ -100,8 +100,9 @@ class AdapterWeights:
             with closing(StoredTensors(adapter.folder, [adapter.file])) as stored:
                 for start in range(0, len(served), _SLAB_ROWS):
                     slab = slice(start, start + _SLAB_ROWS)
+                    rows = served[slab] if isinstance(served, Tensor) else served.read(slab)
                     # Either may have been rounded to bfloat16 or float16.
-                    if not stored.read(key, slab).to(served).allclose(served[slab], rtol=2**-7, atol=1e-7):
+                    if not stored.read(key, slab).to(rows).allclose(rows, rtol=2**-7, atol=1e-7):
                         raise ConfigError(
                             f"--lora-modules: {adapter.file} has a {name} of its own (modules_to_save); "
                             "such an adapter can only be merged: serve it as MODEL"

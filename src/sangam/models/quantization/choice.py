@@ -1,6 +1,7 @@
 """Decides the format in which a worker holds each matrix, from the checkpoint and --quantization."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,15 @@ from sangam.models.weights import checkpoint_shapes
 
 
 def choose_formats(
+    checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype, device: torch.device
+) -> WeightFormats:
+    formats, stored = _quantized(checkpoint, settings, dtype, device), checkpoint.spec.quantization
+    # A checkpoint's inputs keep the precision of the dtype, as they do on a GPU.
+    terms = 3 if dtype == torch.float32 else 1 if stored is None else 2
+    return replace(formats, blocked=device.type == "cpu", int8_terms=terms)
+
+
+def _quantized(
     checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype, device: torch.device
 ) -> WeightFormats:
     spec, stored, on_gpu = checkpoint.spec, checkpoint.spec.quantization, device.type == "cuda"

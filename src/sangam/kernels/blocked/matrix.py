@@ -1,0 +1,117 @@
+"""Weight matrices in oneDNN's blocked layout, which it would otherwise copy them into for every product.
+
+The outputs are cut into blocks. A block holds one 4-byte word of inputs for each of its outputs, then the
+next word for each, and so on. PyTorch keeps such a tensor opaque, so its memory is read and written through a
+view of our own. That needs no second copy, whether to load weights or to look up a tied embedding.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from sangam.kernels.fp8 import SMALLEST_PEAK
+
+_SLAB_WEIGHTS = 2**18  # so many at a time are transposed in the cache
+_LARGEST_PRODUCT = 2**21  # oneDNN allocates each result, and larger ones would be fresh pages every time
+_FEWEST_ROWS = 64  # that a product is cut into, since fewer would wait for the weights
+_NO_ZERO_POINT = torch.zeros(1, dtype=torch.int64)
+_FINER = 254  # each int8 term of an input counts in steps that are so many times finer than the last one's
+
+
+@dataclass(frozen=True)
+class BlockedMatrix:
+    """A matrix of [outputs, inputs], or a view of some of its outputs, which can be read and written."""
+
+    opaque: Tensor  # the whole matrix, as oneDNN takes it
+    words: Tensor  # the same memory: int32 [blocks, outputs of a block, words of an output]
+    rows: range  # the outputs in this view
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.opaque.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.words.shape[2] * 4 // self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows) * self.words.shape[2] * 4
+
+    @property
+    def rows_at_once(self) -> int:
+        """The most rows to give `multiply`."""
+        return max(_LARGEST_PRODUCT // len(self.rows), _FEWEST_ROWS)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return replace(self, rows=self.rows[rows])
+
+    def copy_(self, weights: Tensor) -> None:
+        assert weights.shape == self.shape
+        at_once, block = max(_SLAB_WEIGHTS // self.shape[1], 1), self.words.shape[1]
+        for rows, slab in zip(self._numbers().split(at_once), weights.split(at_once), strict=True):
+            self.words[rows // block, rows % block] = slab.to(self.dtype).contiguous().view(torch.int32)
+
+    def read(self, index: Tensor | slice = slice(None)) -> Tensor:
+        """A plain copy of these outputs' weights."""
+        rows, block = self._numbers()[index], self.words.shape[1]
+        return self.words[rows // block, rows % block].contiguous().view(self.dtype)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """`x @ weights.T`, for the whole matrix."""
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.opaque, None, "none", [], "")
+        return product
+
+    def _numbers(self) -> Tensor:
+        return torch.arange(self.rows.start, self.rows.stop, self.rows.step)
+
+
+@dataclass(frozen=True)
+class BlockedInt8Matrix(BlockedMatrix):
+    """int8 weights with a scale for each output, for the CPU's integer dot products (VNNI).
+
+    Those take int8 inputs too. So a row of inputs is written as a sum of `terms` rows of int8, each of which
+    rounds what the ones before have left. One term is W8A8. Three are as exact as a product in float32.
+    """
+
+    negated_sums: Tensor  # int32 [outputs], which oneDNN keeps after the blocks, for the inputs' zero point
+    row_scales: Tensor  # float32 [outputs]
+    terms: int
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + 8 * len(self.rows)
+
+    def store(self, codes: Tensor, row_scales: Tensor) -> None:
+        """`codes` are uint8, with 128 for zero."""
+        rows, weights = self._numbers(), (codes ^ 128).view(torch.int8)
+        self.copy_(weights)
+        self.negated_sums[rows] = -weights.sum(1, dtype=torch.int32)
+        self.row_scales[rows] = row_scales
+
+    def multiply(self, x: Tensor) -> Tensor:
+        steps = x.abs().amax(1, keepdim=True).float().clamp_(min=SMALLEST_PEAK).div_(127)
+        rest = x.to(torch.float32, copy=True).div_(steps)
+        codes = torch.empty(self.terms, *x.shape, dtype=torch.uint8)
+        for term in codes[:-1]:
+            rounded = rest.round()
+            rest.sub_(rounded).mul_(_FINER)
+            term.copy_(rounded.add_(128))
+        codes[-1].copy_(rest.add_(128.5))  # the conversion rounds down
+        *coarser, total = self.multiply_codes(codes.flatten(0, 1)).chunk(self.terms)
+        for product in reversed(coarser):
+            total = product.add_(total, alpha=1 / _FINER)
+        return total.mul_(steps).to(x.dtype)
+
+    def multiply_codes(self, codes: Tensor) -> Tensor:
+        """`(codes - 128) @ weights.T`, in float32."""
+        weights = self.opaque, self.row_scales, _NO_ZERO_POINT
+        product: Tensor = torch.ops.onednn.qlinear_pointwise(
+            codes, 1.0, 128, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return product
