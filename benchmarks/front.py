@@ -1,13 +1,14 @@
-"""Whether the front process sustains 500 short requests a second, and 1,000 open streams.
+"""Whether the front process sustains 500 short requests a second, 1,000 open streams, and 8 GPUs of SDAR.
 
-The front is a real `sangam serve`, with its request log and timeline on. Its one worker has no model: it
-runs the real Scheduler and protocol, and answers at once. That worker and the clients share this process.
+The front is a real `sangam serve`, with its request log and timeline on. Its workers have no model: they
+run the real Scheduler and protocol. They and the clients share this process.
 """
 
 import argparse
 import asyncio
 import contextlib
 import json
+import random
 import resource
 import socket
 import statistics
@@ -22,8 +23,12 @@ from unittest import mock
 import psutil
 
 from benchmarks import scripted_load
+from benchmarks.shapes import CONFIGS
 from sangam.cli import main as sangam
 from sangam.cluster.launch import WorkerOptions
+from sangam.core.layout import parse_layout
+from sangam.models.locations import DEMO_FOLDER
+from sangam.server.lifecycle import collect_garbage_rarely
 from tests.servers import TINY_LLADA
 
 TARGET_RATE, TARGET_STREAMS = 500, 1000
@@ -33,12 +38,23 @@ SHORT_TOKENS, SHORT_PASSES = 32, 8
 STREAM_TOKENS, STREAM_PASSES, STREAM_STEP_S = 256, 64, 0.1
 STREAM_SLACK = 1.25  # over the worker's own pace, which leaves time to admit them all at once
 
+# A saturated H100 with SDAR-8B: blocks of 4, and prompts of 800 tokens and replies of 300 on average.
+GPUS, GPU_PASSES, GPU_REQUESTS, GPU_TOKENS_PER_PASS = 8, 2650, 128, 2
+SDAR_CAPACITY = replace(CAPACITY, pages=4096, slots=GPU_REQUESTS, token_budget=8192, chunked=True)
+SDAR_PROMPT = "Once upon a time there was a little cat named Mia. " * 57
+SDAR_TOKENS = (100, 500)
+SDAR = [CONFIGS / "sdar-8b-chat", "--load-format", "dummy", "--tokenizer", DEMO_FOLDER]
+SDAR += ["--reasoning-parser", "think"]
+
 
 class Announcer:
-    """In the server, in place of the launcher: says where a worker may connect."""
+    """In the server, in place of the launcher: says where each worker may connect."""
+
+    def __init__(self, settings, _folder) -> None:
+        self._roles = parse_layout(settings.layout)
 
     async def assign_devices(self) -> list[WorkerOptions]:
-        return [WorkerOptions(role="colocated")]
+        return [WorkerOptions(role=role) for role in self._roles]
 
     async def run(self, options: WorkerOptions, token: str) -> None:
         print(json.dumps([options.port, options.launch, token]), flush=True)
@@ -50,6 +66,8 @@ class Announcer:
 
 class Client(asyncio.Protocol):
     """One kept-alive connection. A library's client would take more of the two cores than the server."""
+
+    pieces = 0  # events that all clients have received
 
     def connection_made(self, transport) -> None:
         self.transport, self._done = transport, None
@@ -70,6 +88,7 @@ class Client(asyncio.Protocol):
         now = time.monotonic()
         self._longest_wait, self._heard_at = max(self._longest_wait, now - (self._heard_at or now)), now
         self._received += data
+        Client.pieces += data.count(b"data: ")
         if self._received.endswith(b"\r\n0\r\n\r\n") if self._stream else self._has_whole_body():
             self._done.set_result(None)
         elif b'"error"' in data:
@@ -146,6 +165,42 @@ class Load:
         )
         return worker.most_passes == TARGET_STREAMS and seconds < STREAM_SLACK * paced
 
+    async def saturate(self, stream: bool, seconds: float) -> bool:
+        """More clients than the workers have slots, each sending one request after another."""
+        worker, lengths, stopping = self._worker, random.Random(0), False
+        worker.tokens_per_pass, worker.step_seconds = GPU_TOKENS_PER_PASS, GPU_REQUESTS / GPU_PASSES
+
+        async def back_to_back(client: Client) -> None:
+            tokens = lengths.randint(1, SDAR_TOKENS[1])  # so that they do not all end together
+            while not stopping:
+                chat = {"messages": [{"role": "user", "content": SDAR_PROMPT}]}
+                await client.post(request(tokens, stream) | chat)
+                tokens = lengths.randint(*SDAR_TOKENS)
+
+        def counters() -> tuple[float, ...]:
+            loop = sum(self._front.threads()[0][1:])  # the other threads mostly tokenize, without the GIL
+            return time.monotonic(), self._cpu(), loop, worker.counts["passes"], Client.pieces
+
+        clients = [await self._connect() for _ in range(GPUS * GPU_REQUESTS * 9 // 8)]
+        running = asyncio.gather(*map(back_to_back, clients))
+        await asyncio.sleep(5)
+        before = counters()
+        await asyncio.sleep(seconds)
+        elapsed, cpu, loop, passes, pieces = (
+            now - then for now, then in zip(counters(), before, strict=True)
+        )
+        stopping, worker.tokens_per_pass, worker.step_seconds = True, 4, 0
+        await running
+        for client in clients:
+            client.transport.close()
+        print(
+            f"  {'streamed' if stream else 'whole':9}{passes / elapsed:,.0f} passes and "
+            f"{pieces / elapsed:,.0f} pieces a second, {1e6 * cpu / passes:.1f} us of CPU a pass "
+            f"({1e6 * loop / passes:.1f} in the event loop): "
+            f"a core feeds {passes / cpu / GPU_PASSES:.1f} GPUs"
+        )
+        return passes / cpu > GPUS * GPU_PASSES and passes / elapsed > 0.98 * GPUS * GPU_PASSES
+
     async def _connect(self) -> Client:
         return (await asyncio.get_running_loop().create_connection(Client, "127.0.0.1", self._port))[1]
 
@@ -153,53 +208,61 @@ class Load:
         return sum(self._front.cpu_times()[:2])
 
 
-async def measure(server: subprocess.Popen, port: int, seconds: float) -> bool:
-    cluster_port, launch, token = json.loads(server.stdout.readline())
-    worker = scripted_load.ScriptedLoad(CAPACITY)
-    options = WorkerOptions(role="colocated", host="127.0.0.1", port=cluster_port, launch=launch)
-    working = asyncio.create_task(worker.work(options, token))
-    await worker.accepted.wait()
-    await asyncio.sleep(0.2)
-    load = Load(port, psutil.Process(server.pid), worker)
+async def one_worker(load: Load, seconds: float) -> list[bool]:
     print(f"Chats of {SHORT_TOKENS} tokens in {SHORT_PASSES} passes (target: {TARGET_RATE} a second)")
     met = [await load.short_requests(stream, seconds) for stream in (False, True)]
     print(
         f"Streams of {STREAM_TOKENS} tokens in {STREAM_PASSES} passes, {1 / STREAM_STEP_S:.0f} a second "
         f"(target: {TARGET_STREAMS:,} open)"
     )
-    met.append(await load.open_streams())
-    working.cancel()
+    return [*met, await load.open_streams()]
+
+
+async def node(load: Load, seconds: float) -> list[bool]:
+    print(f"SDAR's passes from {GPUS} saturated H100s (target: {GPUS * GPU_PASSES:,} a second on one core)")
+    return [await load.saturate(stream, seconds) for stream in (False, True)]
+
+
+# The measurement, the server's model, and its workers' number and capacity.
+PARTS = {"worker": (one_worker, TINY_LLADA, 1, CAPACITY), "node": (node, SDAR, GPUS, SDAR_CAPACITY)}
+
+
+async def measure(part: str, server: subprocess.Popen, port: int, seconds: float) -> bool:
+    measurement, _, workers, capacity = PARTS[part]
+    scripted, working = scripted_load.ScriptedLoad(capacity), []
+    for _ in range(workers):
+        cluster_port, launch, token = json.loads(server.stdout.readline())
+        options = WorkerOptions(role="colocated", host="127.0.0.1", port=cluster_port, launch=launch)
+        working.append(asyncio.create_task(scripted.work(options, token)))
+    await scripted.accepted.wait()
+    await asyncio.sleep(0.5)
+    met = await measurement(Load(port, psutil.Process(server.pid), scripted), seconds)
+    for task in working:
+        task.cancel()
     return all(met)
 
 
 def serve(plain: bool, flags: list[str]) -> None:
     if plain:
         sys.modules["httptools"] = None
-    sys.argv = ["sangam", "serve", *TINY_LLADA, "--max-model-len", "4096", "--worker-timeout", "600", *flags]
-    with mock.patch("sangam.cluster.cluster.LocalLauncher", lambda *_: Announcer()):
+    sys.argv = ["sangam", "serve", *flags, "--max-model-len", "4096", "--worker-timeout", "600"]
+    with mock.patch("sangam.cluster.cluster.LocalLauncher", Announcer):
         sangam()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.front", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=10, help="of requests at the target's rate")
-    parser.add_argument("--plain", action="store_true", help="serve without httptools")
-    parser.add_argument("--serve", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.serve:
-        serve(arguments.plain, arguments.serve)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+def run(part: str, seconds: float) -> bool:
+    _, model, workers, _ = PARTS[part]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flags = ["--port", port, "--request-log", folder / "log.jsonl", "--timeline", folder / "steps.json"]
+        flags = [*model, "--layout", f"{workers}C", "--port", port]
+        flags += ["--request-log", folder / "log.jsonl", "--timeline", folder / "steps.json"]
         command = [sys.executable, "-m", "benchmarks.front", *sys.argv[1:], "--serve", *map(str, flags)]
         with (folder / "errors").open("w+") as errors:
             server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
             try:
-                met = asyncio.run(measure(server, port, arguments.seconds))
+                met = asyncio.run(measure(part, server, port, seconds))
             except Exception as error:
                 error.add_note((folder / "errors").read_text())
                 raise
@@ -210,6 +273,23 @@ def main() -> None:
                 server.kill()
                 server.wait()
         print(f"The request log has {len((folder / 'log.jsonl').read_bytes().splitlines()):,} lines")
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.front", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=10, help="of requests at the target's rate")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--plain", action="store_true", help="serve without httptools")
+    parser.add_argument("--serve", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        serve(arguments.plain, arguments.serve)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    collect_garbage_rarely()  # or this process could not keep the workers' pace
+    results = [run(part, arguments.seconds) for part in arguments.parts]
+    met = all(results)
     print("The targets are met" if met else "A target is missed")
     sys.exit(not met)
 

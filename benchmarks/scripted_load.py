@@ -35,18 +35,18 @@ class ScriptedLoad:
         self.step_seconds = 0.001  # without a pause, the front would read many steps at once
         self.most_passes = 0  # in one step
         self.accepted = asyncio.Event()
+        self.counts: Counter[str] = Counter()
         self._capacity = capacity
-        self._counts: Counter[str] = Counter()
 
     async def serve(self, pipe) -> None:
         """Takes the workers to start, and then one round of load after another."""
         workers = [asyncio.create_task(self.work(*launch)) for launch in pipe.recv()]
         while order := await asyncio.to_thread(pipe.recv):
             url, clients, requests, self.tokens_per_pass = order
-            self._counts.clear()
+            self.counts.clear()
             async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
                 await asyncio.gather(*(self._client(session, url, requests) for _ in range(clients)))
-            pipe.send(self._counts)
+            pipe.send(self.counts)
         await asyncio.gather(*workers)
 
     async def _client(self, session: aiohttp.ClientSession, url: str, requests: int) -> None:
@@ -72,7 +72,7 @@ class ScriptedLoad:
         stepping.cancel()
 
     async def _run_steps(self, scheduler: Scheduler, commanded: asyncio.Event, writer) -> None:
-        free, received = scheduler.pages.free, itertools.count(1)
+        free, received, due = scheduler.pages.free, itertools.count(1), 0.0
 
         def report(reports: list) -> None:
             nonlocal free
@@ -96,13 +96,14 @@ class ScriptedLoad:
                 for prompt, pass_ in zip(prompts, step.passes.values(), strict=True)
                 for index, offset in enumerate(pass_.candidates)
             ]
-            self._counts.update(
+            self.counts.update(
                 passes=len(step.passes), turns=sum(done.prefill for done in step.passes.values())
             )
             self.most_passes = max(self.most_passes, len(step.passes))
             reports, now = scheduler.finish(StepResult(tokens)), time.monotonic()
             report([scheduler.describe(step, reports, now - began, now), *reports])
-            await asyncio.sleep(began + self.step_seconds - now)
+            due = max(due, began - self.step_seconds / 2) + self.step_seconds  # a late step delays no other
+            await asyncio.sleep(due - now)
 
 
 def run(pipe) -> None:

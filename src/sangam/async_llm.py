@@ -320,9 +320,10 @@ class AsyncLLM:
         return [choice for request in requests for choice in await self._preparer.prepare(request, at_once)]
 
     def _start_choice(self, index: int, prepared: PreparedChoice, siblings: Siblings) -> Choice:
-        running = self._running
+        running, params = self._running, prepared.params
+        paced = not params.stop  # a stop string that is seen late wastes passes
         generation = running.cluster.submit(
-            prepared.prompt_ids, prepared.decoding, bool(prepared.params.diffusing), siblings
+            prepared.prompt_ids, prepared.decoding, bool(params.diffusing), siblings, paced
         )
         return Choice(index, prepared, generation, running.vocabulary)
 

@@ -16,7 +16,7 @@ from sangam.text.infill import Gaps
 from sangam.text.thoughts import Split
 from sangam.text.vocabulary import Vocabulary
 
-_NO_ECHO = Split("", "")
+_NO_ECHO, _NO_PREVIEW = Split("", ""), Preview("")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,7 +108,7 @@ class Choice:
 
     def _piece(self, update: Update) -> Reply:
         text, kept, finish_reason = "", len(update.token_ids), update.finish_reason
-        draft, preview, gaps = update.draft, Preview(""), None
+        draft, preview, gaps = update.draft, _NO_PREVIEW, None
         reasoning, reasoning_tokens = None, 0
         if self._detokenizer and (tokenizer := self._vocabulary.tokenizer):
             text, used = self._detokenizer.feed(self._spoken(update), last=finish_reason is not None)

@@ -130,6 +130,22 @@ def test_a_reply_splits_the_same_however_it_is_cut(form, opened, text, reasoning
     assert tuple(map("".join, zip(*parts, strict=True))) == (reasoning, answer)
 
 
+@pytest.mark.parametrize("form", [THINK_TAGS, GEMMA_CHANNEL])
+@given(opened=st.booleans(), data=st.data())
+def test_tokens_in_bulk_give_the_parts_and_count_that_they_give_one_by_one(gemma, form, opened, data):
+    words = st.sampled_from([form.opening, form.closing, "thought", "\n", "<", "猫 and more"])
+    token_ids = gemma.tokenizer.encode_continuation("".join(data.draw(st.lists(words, max_size=12))))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(token_ids)), max_size=3)))
+
+    def read(cuts):
+        reader = Detokenizer(gemma.tokenizer, thought=ThoughtReader(form, opened))
+        edges = zip([0, *cuts], [*cuts, None], strict=True)
+        answer = "".join(reader.feed(token_ids[a:b], last=b is None)[0] for a, b in edges)
+        return reader.take_reasoning(), answer, reader.thought.tokens
+
+    assert read(cuts) == read(range(1, len(token_ids) + 1))
+
+
 def test_a_draft_is_split_without_disturbing_the_final_text(nemotron):
     encode = nemotron.tokenizer.encode
     reader = Detokenizer(nemotron.tokenizer, thought=ThoughtReader(THINK_TAGS, False))

@@ -16,6 +16,7 @@ from sangam.cluster.launch import Launcher, LocalLauncher, check_transport
 from sangam.cluster.links import Links
 from sangam.cluster.members import Member, Members
 from sangam.cluster.messages import Accepted, Draining, Heartbeat, Linked, PeerGone, Ready, Refused
+from sangam.cluster.pacer import Pacer
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.welcome import make_welcome
 from sangam.cluster.wire import is_wildcard
@@ -70,6 +71,7 @@ class Cluster:
         self._activity = activity or Activity()
         self._activity.router = self._router
         self._generations: dict[int, Generation] = {}
+        self._pacer = Pacer()
         self._departures = Departures()
         self._links = Links(settings.kv_transport)
         self._request_ids = itertools.count()
@@ -155,8 +157,12 @@ class Cluster:
         decoding: Decoding,
         drafts: bool = False,
         siblings: Siblings | None = None,
+        paced: bool = False,
     ) -> Generation:
-        """With `drafts`, every pass gives an update, and not only one that makes tokens final."""
+        """With `drafts`, every pass gives an update, and not only one that makes tokens final.
+
+        With `paced`, passes share an update while this process is short of time.
+        """
         length = len(prompt_ids) + decoding.gen_length
         if length > self.max_length:
             raise RequestError(
@@ -172,7 +178,8 @@ class Cluster:
             raise OverloadedError(f"{self._router.waiting} requests are already waiting (--max-pending)")
         request, state = next(self._request_ids), RequestState.begin(prompt_ids, decoding)
         cancel = functools.partial(self._cancel, request)
-        generation = self._generations[request] = Generation(state, cancel, drafts)
+        generation = Generation(state, cancel, drafts, self._pacer if paced else None)
+        self._generations[request] = generation
         if (timeout := self._settings.request_timeout) is not None:
             error = RequestTimeoutError(f"the request took more than {timeout:g} s (--request-timeout)")
             generation.deadline = asyncio.get_running_loop().call_later(timeout, self._end, request, error)
@@ -240,7 +247,8 @@ class Cluster:
                     self._end(message.request, None)
             case Stepped():
                 self._activity.stepped(member, message)
-                self._controller.stepped(message, time.monotonic())
+                self._controller.stepped(message, now := time.monotonic())
+                self._pacer.observe(time.thread_time(), now)
             case Started() | Fetched() | Preempted():
                 self._router.report(member.id, message)
             case Heartbeat():

@@ -5,13 +5,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from sangam.cluster.pacer import HOLD_S, Pacer
 from sangam.core.messages import Passed
 from sangam.core.request.decoding import FinishReason, TokenScore
 from sangam.core.request.state import RequestState
 from sangam.core.timing import Timings
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Update:
     token_ids: list[int]  # newly final; a stop token is the last
     commit_passes: list[int]
@@ -22,7 +23,14 @@ class Update:
 
 
 class Generation:
-    def __init__(self, state: RequestState, cancel: Callable[[], None], drafts: bool = False) -> None:
+    def __init__(
+        self,
+        state: RequestState,
+        cancel: Callable[[], None],
+        drafts: bool = False,
+        pacer: Pacer | None = None,
+    ) -> None:
+        """With a `pacer`, an update that is neither the first nor the last may be held back."""
         self.cancel = cancel
         self.deadline: asyncio.TimerHandle | None = None
         self.timings = Timings()  # filled in at the end
@@ -34,6 +42,8 @@ class Generation:
         self._commit_passes: list[int] = []
         self._scores: dict[int, TokenScore] = {}  # by offset, until delivered
         self._drafts = drafts
+        self._pacer = pacer
+        self._hold: asyncio.TimerHandle | None = None  # gives the update that is being held back
         self._begun = False
         self._delivered = 0
         self._error: Exception | None = None
@@ -48,14 +58,16 @@ class Generation:
         if passed.scores:
             scored = zip(passed.offsets, passed.scores, strict=True)
             self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))
-        if self._drafts:
-            self._changed.set()
-        new = slice(len(self._token_ids), min(state.settled, state.decoding.max_tokens))
-        if new.stop > new.start:
+        start, stop = len(self._token_ids), min(state.settled, state.decoding.max_tokens)
+        if stop > start:
             self.first_token_at = self.first_token_at or time.monotonic()
-            self._token_ids += state.canvas[new]
-            self._commit_passes += state.commit_passes[new]
-            self._changed.set()
+            self._token_ids += state.canvas[start:stop]
+            self._commit_passes += state.commit_passes[start:stop]
+        if (stop > start or self._drafts) and not (self._hold or self._changed.is_set()):
+            if self._delivered and self._pacer and self._pacer.behind:
+                self._hold = asyncio.get_running_loop().call_later(HOLD_S, self._end_hold)
+            else:
+                self._changed.set()
         return state.finish_reason is not None
 
     def end(self, error: Exception | None) -> None:
@@ -87,6 +99,10 @@ class Generation:
             )
             if ended:
                 return
+
+    def _end_hold(self) -> None:
+        self._hold = None
+        self._changed.set()
 
     def _take_score(self, offset: int) -> TokenScore:
         return self._scores.pop(offset, None) or _certain(self._token_ids[offset])

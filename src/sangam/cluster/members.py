@@ -206,7 +206,9 @@ class Members:
             first = await asyncio.wait_for(read_frame(reader, CODEC, MAX_FIRST_FRAME), _HELLO_TIMEOUT)
             member = self._greet(first[0] if first else None, writer)
             while member is not None and member.state != "dead":
-                for message in await read_frame(reader, CODEC):
+                frame = await read_frame(reader, CODEC)
+                member.heard_at = time.monotonic()
+                for message in frame:
                     self._receive(member, message)
         except OSError:
             if member is not None and member.launched and member.ready is None:
@@ -249,8 +251,9 @@ class Members:
     def _receive(self, member: Member, message: object) -> None:
         if member.state == "dead":
             return
-        member.heard_at = time.monotonic()
         match message:
+            case routing_messages.Passed():  # first, since nearly all are
+                self._on_message(member, message)
             case Heartbeat(steps, busy, free_pages, received, compiling_s):
                 if steps != member.steps or not busy:
                     member.stepped_at = member.heard_at

@@ -85,7 +85,8 @@ class Timekeeper:
                 account.prefilled = True
         for request in step.decodes:
             if account := self._accounts.get(request):
-                elapsed = running = account.take(now)
+                elapsed = running = now - account.counted_to  # `take`, without a call for every pass
+                account.counted_to = now
                 if account.handed_off:
                     account.handed_off = False
                     running = min(elapsed, step.seconds)

@@ -6,10 +6,11 @@ import hmac
 import json
 import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -24,6 +25,16 @@ T = TypeVar("T")
 
 # ASCII only: some clients break lines at U+2028, and a lone surrogate has no UTF-8.
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
+_to_utf8_json = msgspec.json.Encoder().encode
+
+
+def _event_json(event: Any) -> bytes:
+    """A stream has many small events, for which msgspec is ten times as fast. It cannot write ASCII only."""
+    try:
+        data = _to_utf8_json(event)
+    except UnicodeEncodeError:
+        return _to_json(event).encode()
+    return data if data.isascii() else _to_json(event).encode()
 
 
 class JsonResponse(JSONResponse):
@@ -100,21 +111,19 @@ class EventStream(Response):
             self._on_close()
 
     async def _send_events(self, send: Send) -> None:
-        async def send_data(data: str, more: bool = True) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
-            )
+        def send_data(data: bytes, more: bool = True) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
 
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         try:
             async with aclosing(self._events) as events:
                 async for event in events:
-                    await send_data(_to_json(event))
+                    await send_data(_event_json(event))
         except Exception as error:  # the status has been sent, so the error must be an event
             if not isinstance(error, SangamError):
                 logger.exception("A stream failed")
-            await send_data(_to_json(describe(error).body))
-        await send_data("[DONE]", more=False)
+            await send_data(_event_json(describe(error).body))
+        await send_data(b"[DONE]", more=False)
 
 
 class RequireApiKey:

@@ -76,15 +76,17 @@ class Detokenizer:
         return Preview(self._held + answer, reasoning, thought.tokens - before)
 
     def _decode(self, token_ids: Sequence[int], last: bool) -> str:
+        spelled = self._tokenizer.to_bytes(token_ids, skip_special=True)
         if self.thought is None:
-            return self._utf8.decode(self._tokenizer.to_bytes(token_ids, skip_special=True), last)
-        # Token by token, to count those of the thought.
-        texts = (self._utf8.decode(self._tokenizer.to_bytes([token], True)) for token in token_ids)
-        parts = [self.thought.feed(text) for text in texts]
-        if last:
-            parts.append(self.thought.feed(self._utf8.decode(b"", True), 0, last=True))
-        self._reasoning += "".join(part.reasoning for part in parts)
-        return "".join(part.answer for part in parts)
+            return self._utf8.decode(spelled, last)
+        if last and token_ids:
+            return self._decode(token_ids, False) + self._decode((), True)
+        if (half := len(token_ids) // 2) and not self.thought.passes_over(spelled):
+            # Near a marker it must go token by token, to count those of the thought.
+            return self._decode(token_ids[:half], False) + self._decode(token_ids[half:], False)
+        reasoning, answer = self.thought.feed(self._utf8.decode(spelled, last), len(token_ids), last)
+        self._reasoning += reasoning
+        return answer
 
     def _append(self, text: str) -> None:
         searched = len(self._held)

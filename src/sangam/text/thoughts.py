@@ -52,14 +52,20 @@ class ThoughtReader:
         """Whether nothing has been read yet that rules out an opening."""
         return self._expected == "opening"
 
+    def passes_over(self, spelled: bytes) -> bool:
+        """Whether no part can begin or end within this text, so that it may be fed in one piece."""
+        return self._expected is None and not (self._markers() and (b"<" in spelled or "<" in self._held))
+
     def feed(self, text: str, tokens: int = 1, last: bool = False) -> Split:
         """The text whose part is now certain. `text` is that of so many `tokens`."""
+        if self._expected is None and not (self.inside or self.anywhere):
+            return Split("", text)  # all the rest is the answer
         self._held += text
         self._undecided += tokens
         reasoning, answer, thought = "", "", self.inside
         while self._skip_expected(last):
             thought |= self.inside
-            markers = self._markers()
+            markers = self._markers() if "<" in self._held else ()
             found = re.search("|".join(map(re.escape, markers)), self._held) if markers else None
             end = found.start() if found else len(self._held) - (0 if last else _overlap(self._held, markers))
             certain = self._held[:end]

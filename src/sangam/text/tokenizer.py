@@ -139,11 +139,8 @@ class Tokenizer:
 
     def to_bytes(self, token_ids: Iterable[int], skip_special: bool) -> bytes:
         """The UTF-8 that the tokens spell, which may end within a character. MARKERS are never skipped."""
-        return b"".join(
-            self._token_bytes(token_id)
-            for token_id in token_ids
-            if not (skip_special and token_id in self._silent)
-        )
+        known, skipped = self._bytes, self._silent if skip_special else ()
+        return b"".join([known.get(one) or self._token_bytes(one) for one in token_ids if one not in skipped])
 
     def _token_bytes(self, token_id: int) -> bytes:
         if token_id not in self._bytes:

@@ -83,7 +83,9 @@ class Decoding:
     def offsets_of(self, block: int) -> range:
         """The canvas offsets of a block."""
         start = block * self.block_length - self.lead
-        return range(max(start, 0), min(start + self.block_length, self.gen_length))
+        stop = start + self.block_length
+        # Every pass calls this several times, and `max` and `min` would double its time.
+        return range(start if start > 0 else 0, stop if stop < self.gen_length else self.gen_length)
 
     def blocks_until(self, offset: int) -> int:
         """How many blocks it takes to cover the canvas up to, but not including, `offset`."""

@@ -167,7 +167,8 @@ class Router:
         state = req.state
         only_kv = req.hand_off and state.decoding.method != "unmask"  # the receiver runs its whole block
         block_ended = not only_kv and state.commit(report.offsets, report.tokens, report.final)
-        self._set_waiting(req, False)
+        if req.waiting:
+            self._set_waiting(req, False)
         if not req.begun:
             req.begun, req.round = True, self._rounds.begin(req.round)
         if block_ended:
@@ -177,8 +178,7 @@ class Router:
                 self._resize(req)
 
         was_outstanding = req.outstanding
-        kv_is_spent = state.finish_reason is not None or not is_resident(state)
-        if report.left or (block_ended and req.hand_off and kv_is_spent):
+        if report.left or (block_ended and req.hand_off and _kv_is_spent(state)):
             self._release(req, worker_knows=report.left)
             state.restart_if_emptied()
             req.footprint = Footprint.of(state) if takes_stages(state) else req.footprint
@@ -190,7 +190,7 @@ class Router:
             req.prefilled = True
             self._set_outstanding(req, 0)
             self._advance_hand_off(req)
-        else:
+        elif was_outstanding or not state.decoding.causal:  # a block-causal request has no refreshes
             self._set_outstanding(req, _prefill_rows(state) if is_refresh(state, state.passes) else 0)
         if block_ended or report.left or req.outstanding < was_outstanding:
             self._dispatch()
@@ -224,7 +224,8 @@ class Router:
         """Place waiting requests in order, until one fits nowhere. Decodes get free pages first."""
         if self._quarantine.suspects or self._set_aside:
             self._place_suspects()
-        self._place_decodes()
+        if self._pending_decodes:
+            self._place_decodes()
         while self._pending and (req := self._pending.first()) and self._place_prefill(req):
             self._pending.take(req)
 
@@ -351,10 +352,9 @@ class Router:
             self._send(worker.id, Stop())
 
     def _resize(self, req: RoutedRequest) -> None:
-        before, req.footprint = req.footprint, Footprint.of(req.state)
+        before, req.footprint = req.footprint, req.footprint.grown(req.state)
         for worker in filter(None, (req.worker, req.receiver)):
-            worker.free.give_back(before)
-            worker.free.take(req.footprint)
+            worker.free.exchange(before, req.footprint)
             worker.held += req.footprint.tokens - before.tokens
 
     def _set_outstanding(self, req: RoutedRequest, tokens: int) -> None:
@@ -367,6 +367,11 @@ class Router:
     def _set_waiting(self, req: RoutedRequest, waiting: bool) -> None:
         self.waiting += waiting - req.waiting
         req.waiting = waiting
+
+
+def _kv_is_spent(state: RequestState) -> bool:
+    """Whether the request has no use for its KV, now that a block has ended."""
+    return state.finish_reason is not None or not is_resident(state)
 
 
 def _prefill_rows(state: RequestState) -> int:

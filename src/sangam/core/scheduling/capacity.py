@@ -28,6 +28,10 @@ class Footprint(NamedTuple):
             block = min(block, (state.block // blocks + 1) * blocks - 1)
         return cls(keys_in_block(state, block), widest_decode(state), grows)
 
+    def grown(self, state: RequestState) -> "Footprint":
+        """A quicker `of`, for a request that `grows` and has begun another block."""
+        return Footprint(keys_in_block(state, state.block), self.decode_rows, True)
+
 
 def takes_stages(state: RequestState) -> bool:
     """Whether a request takes pages for only STAGE_TOKENS more at a time, and is then routed afresh.
@@ -108,6 +112,12 @@ class FreeCapacity:
 
     def give_back(self, footprint: Footprint) -> None:
         self._add(footprint, 1)
+
+    def exchange(self, old: Footprint, grown: Footprint) -> None:
+        """Most blocks end within a page, and change nothing here."""
+        if self.capacity.pages_for(old.tokens) != self.capacity.pages_for(grown.tokens):
+            self.give_back(old)
+            self.take(grown)
 
     def credit(self, shared: tuple[int, int]) -> None:
         """Set how many pages of each pool were taken twice over, since their holders share them."""
