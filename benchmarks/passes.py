@@ -1,6 +1,7 @@
 """Where the time of `benchmarks.clients` goes: the same load on a worker in this process, with a profile."""
 
 import argparse
+import gc
 import time
 
 import torch
@@ -30,6 +31,7 @@ class Worker:
         self.checkpoint = open_checkpoint(self.settings, warn=False)
         self.spec = self.checkpoint.spec
         self.loaded = load(self.settings, self.checkpoint, self.spec.vocab_size)
+        gc.freeze()  # as a worker does
 
     def run(self, clients, **fields):
         """The seconds and the steps that it took."""

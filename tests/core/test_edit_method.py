@@ -3,7 +3,7 @@
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.methods.choice import Methods
 from sangam.core.request.state import MASKED, RequestState
-from sangam.core.step import Pick, Prediction
+from sangam.core.step import Picks, Prediction
 
 DELETE, SPLIT = 90, 91
 
@@ -21,9 +21,9 @@ def decode(ranking, **fields):
             [token for token in ranking(query.tokens, index) if token not in query.banned.get(index, ())]
             for index in range(4)
         )
-        picks, forwards = [Pick(tokens[0], 0.9) for tokens in ranked], forwards + 1
+        picks, forwards = Picks([tokens[0] for tokens in ranked], [0.9] * 4), forwards + 1
         if writes := method.advance(Prediction(picks, picks, [])):
-            state.commit(list(writes.picks), writes.tokens(), writes.final)
+            state.commit(writes.offsets, writes.tokens, writes.final)
     return state, forwards
 
 

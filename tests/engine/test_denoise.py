@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from engines import DEVICES, Engine
-from method_engines import GEMMA, GOLDEN, MethodEngine, reply, shared_engine, trace
-from models.test_gemma import FIRST, SHAPES, SIZES, random_reference
+from method_engines import GEMMA, GOLDEN, MethodEngine, cases_of, reply, shared_engine, trace
+from models.test_gemma import SHAPES, SIZES, random_reference
 
 from sangam.core.request.decoding import Decoding
-from sangam.core.request.methods.denoise import Denoise, within_bound
+from sangam.core.request.methods.denoise import Denoise
 from sangam.kernels.sampling import noise
 
 PROMPT = list(range(30, 80))
@@ -25,7 +25,7 @@ def generate(reference, decoding, monkeypatch):
 
     state, accepted, accept = SimpleNamespace(passes=0), [], loop.EntropyBoundSampler.accept_canvas
     method = SimpleNamespace(decoding=decoding, state=state)
-    width, passes = decoding.block_length, []
+    width, passes, draws = decoding.block_length, [], []
 
     def start(*arguments, **options):
         passes.append(0)
@@ -33,10 +33,14 @@ def generate(reference, decoding, monkeypatch):
 
     def draw(probabilities, num_samples):
         positions = len(PROMPT) + (len(passes) - 1) * width + torch.arange(width)
-        draws = noise.gumbel(*noise.pass_key(decoding.seed, state.passes), positions, decoding.vocab_size)
+        key = noise.pass_key(decoding.seed, state.passes)
+        draws.append(noise.uniform_tokens(*key, positions, decoding.vocab_size))
         state.passes += 1
         passes[-1] += 1
-        return (probabilities.log() + draws).argmax(-1, keepdim=True)
+        return (probabilities.log() + noise.gumbel(*key, positions, decoding.vocab_size)).argmax(-1, True)
+
+    def random_canvas(*_, **__):
+        return (draws.pop() if draws else torch.tensor(Denoise.first_canvas(method, width)))[None]
 
     def count_accepted(sampler, *arguments):
         canvas = accept(sampler, *arguments)
@@ -47,11 +51,7 @@ def generate(reference, decoding, monkeypatch):
     monkeypatch.setattr(reference, "_prepare_denoiser_inputs", start)
     monkeypatch.setattr(torch, "multinomial", draw)
     monkeypatch.setattr(loop.EntropyBoundSampler, "accept_canvas", count_accepted)
-    monkeypatch.setattr(
-        loop.EntropyBoundSampler,
-        "initialize_canvas",
-        lambda *_, **__: torch.tensor([Denoise.noise(method, width)]),
-    )
+    monkeypatch.setattr(loop.EntropyBoundSampler, "initialize_canvas", random_canvas)
     options = {name: getattr(decoding, name) for name in LOOP}
     options["sampler_config"] = loop.EntropyBoundSamplerConfig(entropy_bound=decoding.entropy_bound)
     config = loop.DiffusionGemmaGenerationConfig(max_new_tokens=decoding.max_tokens, **options)
@@ -85,9 +85,16 @@ def test_the_bound_and_the_stop_rule_are_those_of_transformers(device, tmp_path,
     )  # and so did the rule
 
 
-def test_the_bound_accepts_the_golden_positions():
-    for golden in (FIRST, FIRST["second_pass"], FIRST["second_canvas"]):
-        assert sorted(within_bound(golden["entropy"], 0.1)) == golden["accepted"]
+def test_overlapped_steps_change_nothing_even_where_a_canvas_ends_unforeseen(monkeypatch):
+    monkeypatch.setattr("sangam.core.request.methods.denoise._FAR_FROM_CONFIDENT", 0)
+    engine, cases = MethodEngine(GEMMA, overlap=True, page_size=16), cases_of(GEMMA)
+    requests = [engine.request(case["prompt_ids"], **case["params"] | {"max_tokens": 64}) for case in cases]
+    requests += [engine.request(PROMPT, max_tokens=64, max_denoising_steps=4, seed=1)]
+    expected = list(map(trace, shared_engine(GEMMA).run(requests)))
+    assert list(map(trace, engine.run(requests))) == expected
+    steps = len(engine.steps)
+    assert trace(engine.run(requests[5:6])[0]) == expected[5]
+    assert len(engine.steps) - steps > expected[5][2]  # a pass was launched for a canvas that had ended
 
 
 def test_temperature_leaves_the_schedule_alone_and_zero_fixes_the_seed():

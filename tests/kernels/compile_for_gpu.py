@@ -23,7 +23,9 @@ from sangam.kernels.lora.tables import CHUNK, AdapterScratch, AdapterStack, Adap
 from sangam.kernels.packed.codes import AT_LOAD, Scheme
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
+from sangam.kernels.sampling import launch as sampling
 from sangam.kernels.sampling.launch import choose
+from sangam.kernels.sampling.tables import Candidates
 from sangam.kernels.triton_backend import TritonKernels
 from sangam.models.config import spec_from_config
 from sangam.models.quantization.choice import formats_at_load
@@ -146,6 +148,14 @@ def trace_gemma_rows():
     kernels.norm_heads_and_store(qkv, 16, index, index, x[:, :128], kv, 0, RMSNorm(x, 1e-6))
 
 
+def trace_denoising():
+    logits, index = torch.empty(1, 262144, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    summary = torch.empty(1, 4)
+    candidates = Candidates(index, index, index, index, summary)
+    sampling.summarize(sampling.cap_logits(logits, 30.0), candidates, -1, 262144, summary, logits)
+    sampling.renoise(index, candidates, index, index, summary, 262144, 256)
+
+
 def trace_adapters(capability):
     """The layers with the most parts, at a rank of 16 and at the most that one launch takes."""
     spec, kernels = two_layers_of("llada-8b-instruct", capability)
@@ -174,5 +184,6 @@ if __name__ == "__main__":
         trace_adapters(int(sys.argv[1]))
     if sys.argv[1] == "90":
         trace_gemma_rows()
+        trace_denoising()
     for kernel in kernels.values():
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))

@@ -1,9 +1,13 @@
 """The soft cap, and each row's argmax, entropy and probabilities."""
 
+import functools
+import json
+
 import pytest
 import torch
 from engines import FUSED_DEVICE as DEVICE
 from fused_kernels import HALF, ON_GPU, fused, poisoned, randn
+from method_engines import GEMMA, GOLDEN
 
 from sangam.kernels.backend import Kernels
 from sangam.kernels.sampling.tables import Candidates, PassCounts, PassRule
@@ -50,3 +54,25 @@ def test_the_summary(backend, tempered):
     torch.testing.assert_close(summary[:, 1:3].double(), torch.stack(expected, 1), atol=1e-5, rtol=1e-4)
     if tempered:
         torch.testing.assert_close(logits.double(), softmax, atol=1e-6, rtol=1e-4)
+
+
+def test_renoising_keeps_the_golden_positions():
+    first = json.loads((GOLDEN / GEMMA / "golden.json").read_text())["logits"]
+    goldens = first, first["second_pass"], first["second_canvas"]
+    ints = functools.partial(torch.tensor, dtype=torch.int32, device=DEVICE)
+    # Three canvases in slots of 40 rows, and two rows of padding.
+    signal_rows = ints([40 * slot + offset for slot in (2, 0, 1) for offset in range(32)] + [-1, -1])
+    rows, passes = ints(range(98)), ints([row // 32 % 3 for row in range(98)])
+    counts = ints([PassCounts(0, 0, 0, 0, -5 - index, 2**31 - 1, 0) for index in range(3)])
+    candidates = Candidates(
+        rows, rows, passes, counts, torch.tensor([PassRule(0.1, 0, 1)] * 3, device=DEVICE)
+    )
+    summary = torch.zeros(98, 4, device=DEVICE)
+    summary[:96, 2] = torch.tensor([golden["entropy"] for golden in goldens]).flatten()
+    tables = ints([-7] * 98), ints([-7] * 98)
+    for kernels, tokens in zip((Kernels(), fused()), tables, strict=True):
+        kernels.renoise(tokens, candidates, signal_rows, rows + 1000, summary, 1000, 40)
+    assert tables[0].tolist() == tables[1].tolist()
+    kept = [32 * index + offset for index, golden in enumerate(goldens) for offset in golden["accepted"]]
+    assert (tables[0] == rows + 1000).nonzero()[:, 0].tolist() == kept
+    assert tables[0][96:].tolist() == [-7, -7] and len(tables[0].unique()) > 85

@@ -7,6 +7,7 @@ and only the pages that it takes later are sent.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 from sangam.core.request.decoding import Decoding, TokenScore
@@ -70,19 +71,33 @@ class Pick(NamedTuple):
     """A token for one position."""
 
     token: int
-    confidence: float  # NaN if the logits were not finite
+    confidence: float
     score: TokenScore | None = None  # if `logprobs` is set
+
+
+class Picks(NamedTuple):
+    """A `Pick` for each of some candidates, by column."""
+
+    tokens: list[int]
+    confidences: list[float]  # NaN where the logits were not finite
+    scores: Sequence[TokenScore] = ()
+
+    def each(self) -> list[Pick]:
+        return list(map(Pick, self.tokens, self.confidences, self.scores or repeat(None)))
+
+    def part(self, rows: slice) -> "Picks":
+        return Picks(self.tokens[rows], self.confidences[rows], self.scores[rows])
 
 
 class Prediction(NamedTuple):
     """The answer to a pass's `Query`, with an entry for each candidate."""
 
-    drawn: list[Pick]
-    best: list[Pick]  # the likeliest; the same as `drawn` for models whose method never tells them apart
+    drawn: Picks
+    best: Picks  # the likeliest; the same as `drawn` for models whose method never tells them apart
     entropies: list[float]  # in nats, after the temperature; only for "denoise"
 
-    def without_first(self, count: int) -> "Prediction":
-        return Prediction(self.drawn[count:], self.best[count:], self.entropies[count:]) if count else self
+    def part(self, rows: slice) -> "Prediction":
+        return Prediction(self.drawn.part(rows), self.best.part(rows), self.entropies[rows])
 
 
 class StepResult(NamedTuple):

@@ -97,8 +97,8 @@ class HeadInputs:
     ) -> None:
         self._size, self._kernels, self._slots, self._shifted = size, kernels, slots, spec.shifted
         sizes = dict.fromkeys(("trunk_row", "token_index", "position", "pass_index"), size)
-        self._canvas = spec.block_length or 0 if spec.method == "denoise" else 0
-        sizes["signal_row"] = size if self._canvas else 0
+        self.canvas = spec.block_length or 0 if spec.method == "denoise" else 0
+        sizes["signal_row"] = size if self.canvas else 0
         sizes["counts"] = passes * len(PassCounts._fields)
         sizes["rules"] = passes * len(PassRule._fields)
         sizes["adapters"] = adapters and AdapterTiles.table_size(size, adapters)
@@ -157,9 +157,12 @@ class HeadInputs:
             host["trunk_row"][:real] = trunk_rows
             if self.attention.limits is not None:
                 host["limits"][:real] = ((positions - shifts) // blocks + 1) * blocks
-            if self._canvas:
+            if self.canvas:
                 firsts = np.array([span.first_row for span in spans])[indices]
-                host["signal_row"][:real] = row_slots * self._canvas + np.arange(real) - firsts
+                asks = np.array([pass_.query is not None for pass_ in step.passes.values()])[indices]
+                host["signal_row"][:real] = np.where(
+                    asks, row_slots * self.canvas + np.arange(real) - firsts, -1
+                )
                 host["signal_row"][real:] = -1
             host["counts"][: len(counts)] = counts
             host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sangam.core.request.decoding import Decoding, TokenScore
 from sangam.core.request.passes import Pass, Query
-from sangam.core.step import NOT_FINITE, NewSequence, Pick, Prediction, Step
+from sangam.core.step import NOT_FINITE, NewSequence, Picks, Prediction, Step
 from sangam.engine.grammar import GrammarMatcher
 from sangam.engine.packing import to_device, to_host
 from sangam.engine.penalties import penalize, penalizes
@@ -228,8 +228,5 @@ def _restrict(logits: Tensor, offsets: list[int], query: Query) -> None:
             row.index_fill_(0, to_device(banned, torch.long, row.device), -math.inf)
 
 
-def _scored(picks: list[Pick], logprobs: list[float], tops: list[list[tuple[int, float]]]) -> list[Pick]:
-    return [
-        pick._replace(score=TokenScore(pick.token, logprob, top))
-        for pick, logprob, top in zip(picks, logprobs, tops, strict=True)
-    ]
+def _scored(picks: Picks, logprobs: list[float], tops: list[list[tuple[int, float]]]) -> Picks:
+    return picks._replace(scores=list(map(TokenScore, picks.tokens, logprobs, tops)))

@@ -1,11 +1,10 @@
 """Turns the sampler's outputs into a `Prediction` for each pass that has a `Query`."""
 
-from itertools import repeat
 from typing import NamedTuple
 
 from torch import Tensor
 
-from sangam.core.step import Pick, Prediction, Step
+from sangam.core.step import Picks, Prediction, Step
 
 
 class PendingPredictions(NamedTuple):
@@ -18,17 +17,13 @@ class PendingPredictions(NamedTuple):
 
     def read(self) -> dict[int, Prediction]:
         """By slot. The step must have run."""
-        drawn = best = _picks(self.choice, self.confidence)
-        if len(self.summary):
-            best = _picks(self.summary[:, 0].int(), self.summary[:, 1])
-        entropies = self.summary[:, 2].tolist()
-        predictions, end = {}, 0
+        drawn = best = Picks(self.choice.tolist(), self.confidence.tolist())
+        tokens, probabilities, entropies, _ = self.summary.T.tolist()
+        if tokens:
+            best = Picks(list(map(int, tokens)), probabilities)
+        whole, predictions, end = Prediction(drawn, best, entropies), {}, 0
         for slot, pass_ in self.step.passes.items():
             own = slice(end, end := end + len(pass_.candidates))
             if pass_.query:
-                predictions[slot] = Prediction(drawn[own], best[own], entropies[own])
+                predictions[slot] = whole.part(own)
         return predictions
-
-
-def _picks(tokens: Tensor, confidences: Tensor) -> list[Pick]:
-    return list(map(Pick._make, zip(tokens.tolist(), confidences.tolist(), repeat(None))))

@@ -188,6 +188,11 @@ class Runner:
                 model.condition(raw, inputs.signal_rows[start:stop])
             elif self._summarizes:
                 model.kernels.summarize(*rows, self._summary[start:stop], None)
+        if spec.method == "denoise":
+            outputs = inputs.signal_rows, self._choice, self._summary
+            model.kernels.renoise(
+                self.slots.tokens, inputs.candidates, *outputs, spec.vocab_size, inputs.canvas
+            )
         model.kernels.commit(
             self.slots.tokens, inputs.candidates, self._choice, self._confidence, self._committed
         )

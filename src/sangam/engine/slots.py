@@ -60,7 +60,7 @@ class SlotTables:
         ends = [
             (slot * self.stride + pass_.keys, pass_.query.tokens)
             for slot, pass_ in step.passes.items()
-            if pass_.query
+            if pass_.query and pass_.query.tokens
         ]
         if ends:
             index = np.concatenate([np.arange(end - len(tokens), end) for end, tokens in ends])

@@ -51,6 +51,7 @@ class TritonKernels(Kernels):
         self.choose = sampling.choose
         self.cap_logits = sampling.cap_logits
         self.summarize = sampling.summarize
+        self.renoise = sampling.renoise
         self.commit = sampling.commit
 
     def attention_for(self, shape: AttentionShape) -> TiledAttention:

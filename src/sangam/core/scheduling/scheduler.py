@@ -297,7 +297,7 @@ class Scheduler:
 
     def _end_query(self, seq: WorkerSequence, pass_: Pass, prediction: Prediction) -> list[Passed]:
         """`end_pass` for a request with a method, which says what the pass writes."""
-        if math.isnan(sum([pick.confidence for pick in prediction.drawn])):
+        if math.isnan(sum(prediction.drawn.confidences)):
             return self._fail_pass(seq, pass_)
         if not self._land(seq, pass_):
             return []
@@ -308,13 +308,12 @@ class Scheduler:
             return [report]
         if (writes := seq.method.advance(prediction)) is None:
             return []
-        report.offsets, report.tokens = list(writes.picks), writes.tokens()
-        report.final, report.failure = writes.final, writes.failure
-        if seq.state.decoding.logprobs is not None:
-            report.scores = writes.scores()
+        report.offsets, report.tokens, scores, report.final, report.failure = writes
+        report.scores = scores or None
         if writes.failure is not None:
             del self._running[seq.request]
         elif seq.state.commit(report.offsets, report.tokens, report.final):
+            seq.awaited.clear()  # a pass that was scheduled ahead belongs to the block that has ended
             if not self._stays(seq):
                 report.left = True
                 self._release(seq)
@@ -335,8 +334,10 @@ class Scheduler:
         if not seq.awaited:
             return True
         state = seq.state
-        if state.decoding.grammar is not None or seq.method is not None:
-            return False  # its next pass needs what its grammar or its method makes of this one, on the host
+        if seq.method is not None:
+            return seq.method.pass_ahead() is not None
+        if state.decoding.grammar is not None:
+            return False  # its next pass needs the tokens that the grammar accepts, on the host
         expected = seq.pace if state.decoding.steps is None else seq.awaited[0].commit.fewest
         masks = len(state.masked_offsets())
         return outlasts_pass(masks, expected) and not is_refresh(state, state.passes + 1)
@@ -344,7 +345,7 @@ class Scheduler:
     def _upcoming(self, seq: WorkerSequence) -> Pass:
         if seq.state.decoding.method != "unmask":
             seq.method = seq.method or self._methods.begin(seq.state)
-            return seq.method.next_pass(len(self.sequences))
+            return (seq.awaited and seq.method.pass_ahead()) or seq.method.next_pass(len(self.sequences))
         if seq.lacks_prompt_kv:
             return self._builder.rebuild(seq.state)
         return self._builder.next_pass(seq.state, seq.awaited[0] if seq.awaited else None)

@@ -47,8 +47,8 @@ def _large_head_tiles(head_size: int, dtype: torch.dtype, gpu: GPU) -> tuple[Til
     if not gpu.hopper:
         return (TileShape(64, 32, 4, 3) if head_size == 256 else TileShape(32, 16, 4, 3),) * 2
     if head_size == 256:
-        return TileShape(128, 64, 8, 3), TileShape(64, 64, 4, 3)
-    return TileShape(128, 32, 8, 3, 2), TileShape(64, 32, 4, 5, 2)
+        return TileShape(128, 64, 8, 3), TileShape(64, 32, 4, 7)
+    return TileShape(64, 32, 8, 3), TileShape(64, 32, 4, 5, 2)
 
 
 def tiling_of_large_heads(shape: AttentionShape, wide: TileShape, narrow: TileShape, gpu: GPU) -> Tiling:

@@ -29,16 +29,18 @@ def _both(tile: ExpertTile) -> Tiles:
 # which many small programs do best; with many it goes in arithmetic, which large tiles do best.
 _FEW_ROWS = _both(ExpertTile(FEWEST_TILE_ROWS, 64, 256, 4, 4))
 _HOPPER_TILES = {
-    8: _FEW_ROWS,
-    20: _both(ExpertTile(32, 128, 128, 4, 4, turned=True)),
+    4: _both(ExpertTile(FEWEST_TILE_ROWS, 64, 256, 4, 3, turned=True)),
+    20: _both(ExpertTile(32, 64, 256, 4, 3, turned=True)),
     48: _both(ExpertTile(64, 128, 128, 4, 4)),
+    128: _both(ExpertTile(128, 256, 128, 8, 4, halved=True)),
     math.inf: (ExpertTile(128, 256, 128, 8, 4, halved=True), ExpertTile(128, 256, 128, 8, 4, resident=1)),
 }
 _HOPPER_FP8_TILES = {
-    8: _both(ExpertTile(FEWEST_TILE_ROWS, 64, 256, 4, 3, turned=True)),
-    20: _both(ExpertTile(32, 128, 128, 4, 3, turned=True)),
+    4: _both(ExpertTile(FEWEST_TILE_ROWS, 64, 256, 4, 3, turned=True)),
+    20: (ExpertTile(32, 64, 256, 4, 3, turned=True), ExpertTile(32, 128, 128, 4, 4, turned=True)),
     48: _both(ExpertTile(64, 128, 128, 4, 4)),
-    math.inf: (ExpertTile(128, 256, 128, 8, 4, halved=True), ExpertTile(128, 256, 128, 8, 4, resident=1)),
+    96: _both(ExpertTile(128, 256, 128, 8, 4, halved=True)),
+    math.inf: (ExpertTile(128, 256, 128, 8, 4, halved=True), ExpertTile(128, 128, 64, 4, 5, resident=2)),
 }
 _PORTABLE_TILES = {
     8: _FEW_ROWS,

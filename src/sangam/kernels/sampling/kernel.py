@@ -1,5 +1,7 @@
 """The sampler's Triton kernels. Each logit is read once, unless top-k, top-p or min-p truncates its row."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -9,6 +11,8 @@ from sangam.kernels.sampling.tables import PassRule
 
 _LOWEST = tl.constexpr(LOWEST_CONFIDENCE)
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
+_LN_2 = tl.constexpr(math.log(2))
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _RULE = tl.constexpr(len(PassRule._fields))
 
 
@@ -21,11 +25,20 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    """One instruction, within 2**-22. The library's exact logarithm would take most of a draw's time."""
+    if _INTERPRETED:
+        return tl.log2(x)
+    else:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def _gumbel(key_low: tl.tensor, key_high: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     bits = _mix(_mix(tokens.to(tl.uint32) + _mix(position + key_low)) ^ _mix(position ^ key_high))
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))  # of -log(1 - uniform)
-    return -tl.log(tl.where(uniform < 2.0**-5, series, -tl.log(1 - uniform)))
+    return -_LN_2 * _log2(tl.where(uniform < 2.0**-5, series, -_LN_2 * _log2(1 - uniform)))
 
 
 @triton.jit
@@ -260,6 +273,39 @@ def summarize(
             values = tl.load(logits + row * VOCAB + tokens, tokens < VOCAB, 0.0).to(tl.float32)
             weights = tl.exp((values - peak) * scale) * (1 / total)
             tl.store(probabilities + row * VOCAB + tokens, weights, tokens < VOCAB)
+
+
+@triton.jit(do_not_specialize=["height"])
+def renoise(
+    tokens: tl.tensor,
+    token_index: tl.tensor,
+    positions: tl.tensor,
+    pass_index: tl.tensor,
+    counts: tl.tensor,
+    rules: tl.tensor,
+    signal_rows: tl.tensor,
+    choice: tl.tensor,
+    summary: tl.tensor,
+    height: tl.tensor,
+    VOCAB: tl.constexpr,
+    CANVAS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row for each program. It sums the lesser entropies of its canvas, which needs no sort."""
+    row = tl.program_id(0)
+    signal_row = tl.load(signal_rows + row)
+    if signal_row < 0:
+        return
+    own = tl.load(pass_index + row)
+    others = row - signal_row % CANVAS + tl.arange(0, BLOCK)
+    inside = tl.load(pass_index + others, others < height, -1) == own
+    inside &= tl.load(signal_rows + others, inside, -1) >= 0
+    entropy, entropies = tl.load(summary + row * 4 + 2), tl.load(summary + others * 4 + 2, inside, 0.0)
+    before = (entropies < entropy) | ((entropies == entropy) & (others < row))
+    kept = tl.sum(tl.where(before, entropies, 0.0)) <= tl.load(rules + own * _RULE)
+    key_low, key_high = tl.load(counts + own * 8 + 4), tl.load(counts + own * 8 + 5)
+    random = _mix(_mix(tl.load(positions + row) + key_high) ^ key_low.to(tl.uint32)) % VOCAB
+    tl.store(tokens + tl.load(token_index + row), tl.where(kept, tl.load(choice + row), random.to(tl.int32)))
 
 
 @triton.jit

@@ -67,6 +67,22 @@ def summarize(
     )  # fmt: skip
 
 
+def renoise(
+    tokens: Tensor,
+    candidates: Candidates,
+    signal_rows: Tensor,
+    choice: Tensor,
+    summary: Tensor,
+    vocab_size: int,
+    canvas: int,
+) -> None:
+    kernel.renoise[len(signal_rows),](
+        tokens, candidates.token_index, candidates.position, candidates.pass_index, candidates.counts,
+        candidates.rules, signal_rows, choice, summary, len(signal_rows),
+        vocab_size, canvas, triton.next_power_of_2(canvas), num_warps=1,
+    )  # fmt: skip
+
+
 def commit(tokens: Tensor, candidates: Candidates, choice: Tensor, confidence: Tensor, out: Tensor) -> None:
     kernel.commit[len(candidates.counts),](
         tokens, candidates.token_index, candidates.counts, candidates.rules, choice, confidence, out, 32

@@ -25,6 +25,11 @@ def mix(bits: _Bits) -> _Bits:
     return bits ^ (bits >> 16)
 
 
+def uniform_tokens(key_low: int, key_high: int, positions: Tensor, vocab_size: int) -> Tensor:
+    """A uniformly random id for each position."""
+    return mix(mix(positions.long() + key_high) ^ key_low) % vocab_size
+
+
 def gumbel(key_low: int, key_high: int, positions: Tensor, vocab_size: int) -> Tensor:
     """[positions, vocab_size] of standard Gumbel noise."""
     column = positions.long()[:, None]

@@ -91,6 +91,29 @@ def summarize(
             probabilities[rows] = softmax
 
 
+def renoise(
+    tokens: Tensor,
+    candidates: Candidates,
+    signal_rows: Tensor,
+    choice: Tensor,
+    summary: Tensor,
+    vocab_size: int,
+    canvas: int,
+) -> None:
+    """Write the next input of each denoising pass: its surest draws, and random ids between them.
+
+    A draw is kept if the lesser entropies sum to at most the rule's `threshold`. A canvas's rows have
+    consecutive `signal_rows` from a multiple of `canvas`, and other rows have negative ones.
+    """
+    for rows, count, rule in _passes(candidates):
+        real = torch.arange(rows.start, rows.stop, device=tokens.device)[signal_rows[rows] >= 0]
+        ranked, order = summary[real, 2].sort(stable=True)
+        kept = order[ranked.cumsum(0) - ranked <= rule.threshold]
+        ids = noise.uniform_tokens(count.key_low, count.key_high, candidates.position[real], vocab_size).int()
+        ids[kept] = choice[real[kept]]
+        tokens[candidates.token_index[real]] = ids
+
+
 def commit(tokens: Tensor, candidates: Candidates, choice: Tensor, confidence: Tensor, out: Tensor) -> None:
     """Write each pass's most confident choices to `tokens` and `out`; the rest of `out` is MASKED.
 

@@ -15,7 +15,7 @@ from sangam.core.request.decoding import TokenScore
 from sangam.core.request.passes import Pass, Query
 from sangam.core.request.rules import Commit, commit_rule
 from sangam.core.request.state import MASKED, RequestState
-from sangam.core.step import Pick, Prediction
+from sangam.core.step import Pick, Picks, Prediction
 
 
 class Grammar(Protocol):
@@ -38,15 +38,11 @@ class Grammar(Protocol):
 class Writes(NamedTuple):
     """The outcome of one pass."""
 
-    picks: Mapping[int, Pick]  # by canvas offset; a token may replace another, or be MASKED again
+    offsets: list[int]
+    tokens: list[int]  # one may replace another, or be MASKED again
+    scores: list[TokenScore]  # only if `logprobs` is set
     final: int = 0  # if the block has ended, how many more tokens are final. The others are dropped
     failure: str | None = None
-
-    def tokens(self) -> list[int]:
-        return [pick.token for pick in self.picks.values()]
-
-    def scores(self) -> list[TokenScore]:
-        return [score or TokenScore(token, 0.0, []) for token, _, score in self.picks.values()]
 
 
 Loop = Generator[Pass | Writes, Prediction, None]
@@ -70,6 +66,9 @@ class Method(ABC):
         self.draft_adapter = draft_adapter
         self.load = 1  # requests on this worker
         self.exact = state.exact_end - self.begins_causally  # the KV before this position can be kept
+        self.ahead: Pass | None = (
+            None  # what follows the pass just yielded, if that needs none of its results
+        )
         self._forced_commits = forced_commits
         self._loop: Loop | None = None
         self._pass: Pass | None = None
@@ -86,12 +85,18 @@ class Method(ABC):
             self._pass = pass_
         return self._pass
 
+    def pass_ahead(self) -> Pass | None:
+        """The pass that may be launched while the next one is still in flight."""
+        self.next_pass(self.load)
+        return self.ahead
+
     def advance(self, prediction: Prediction) -> Writes | None:
         """Take in the latest pass. None if the method must ask again before it can write."""
-        assert self._loop is not None and self._pass is not None
-        pass_, self._pass = self._pass, None
+        pass_, self._pass = self.next_pass(self.load), None
+        assert self._loop is not None
         self.exact = min(pass_.open_from or pass_.keys, self.state.exact_end)
-        prediction = prediction.without_first(self.state.settled - pass_.candidates[0])
+        if given := self.state.settled - pass_.candidates[0]:
+            prediction = prediction.part(slice(given, None))
         outcome = self._loop.send(prediction)
         if isinstance(outcome, Pass):
             self._pass = outcome
@@ -113,16 +118,9 @@ class Method(ABC):
             state.prompt[rows.start :] + state.canvas[max(rows.start - len(state.prompt), 0) : state.settled]
         )
         query = query._replace(tokens=final + tokens)
-        return Pass(
-            state.passes,
-            False,
-            rows,
-            rows.stop,
-            list(offsets),
-            Commit(0, 0),
-            open_from=open_from,
-            query=query,
-        )
+        pass_ = Pass(state.passes, False, rows, rows.stop, list(offsets), Commit(0, 0))
+        pass_.open_from, pass_.query = open_from, query
+        return pass_
 
     def causal(self, tokens: list[int]) -> Pass:
         """A causal pass that predicts the next token, and the one after each of `tokens`."""
@@ -149,33 +147,43 @@ class Method(ABC):
         """Draws that depend only on the seed and the pass."""
         return random.Random(self.decoding.seed << 32 | self.state.passes)
 
-    def writes(self, picks: Sequence[Pick], final: int = 0) -> Writes:
+    def writes(self, picks: Picks, final: int = 0) -> Writes:
         """`picks` are for the positions from `start` on."""
-        return Writes(dict(enumerate(picks, self.state.settled)), final)
+        offsets = list(self.state.block_offsets[: len(picks.tokens)])
+        return Writes(offsets, picks.tokens, list(picks.scores), final)
+
+    def scattered_writes(self, picks: Mapping[int, Pick], final: int) -> Writes:
+        """The keys of `picks` count from `start`."""
+        scored = picks.values() if self.decoding.logprobs is not None else ()
+        return Writes(
+            [self.state.settled + index for index in picks],
+            [pick.token for pick in picks.values()],
+            [pick.score or TokenScore(pick.token, 0.0, []) for pick in scored],
+            final,
+        )
 
     def _judged(self, grammar: Grammar, writes: Writes, pass_: Pass, prediction: Prediction) -> Writes:
         """Keep an ended block's longest valid beginning. Correct a first token that is wrong at once."""
-        state, picks = self.state, writes.picks
         if self.begins_causally and not writes.final:
             return writes
-        offsets = range(state.settled, state.settled + (writes.final or 1))
-        tokens = [picks[offset].token if offset in picks else state.canvas[offset] for offset in offsets]
-        valid = grammar.count_valid(tokens if tokens[0] != MASKED else [prediction.drawn[0].token])
+        state, written = self.state, dict(zip(writes.offsets, writes.tokens, strict=True))
+        offsets = state.block_offsets[: writes.final or 1]
+        tokens = [written.get(offset, state.canvas[offset]) for offset in offsets]
+        valid = grammar.count_valid(tokens if tokens[0] != MASKED else prediction.drawn.tokens[:1])
         if not valid:
             assert pass_.query is not None
             if pass_.query.allowed:
-                return Writes({}, failure=grammar.failure())
-            self._loop = self._correct(grammar, pass_, pass_.query)
+                return Writes([], [], [], failure=grammar.failure())
+            self._loop = self._correct(grammar, pass_, pass_.query.tokens)
         final = min(valid, writes.final)
         grammar.consume(tokens[:final])
         return writes._replace(final=final)
 
-    def _correct(self, grammar: Grammar, pass_: Pass, query: Query) -> Loop:
+    def _correct(self, grammar: Grammar, pass_: Pass, tokens: list[int]) -> Loop:
         """Run the pass again, for the best valid first token, or for all that the grammar forces."""
-        masks = (grammar.forced_masks() or grammar.masks_along([]))[: len(self.state.block_offsets)]
-        tokens = query.tokens[self.start - pass_.keys :]
-        offsets = range(pass_.candidates[0], pass_.candidates[-1] + 1)
-        restricted = self.query()._replace(allowed=dict(enumerate(masks, self.state.settled)))
-        again = self.forward(tokens, offsets, pass_.open_from, restricted)
-        prediction = yield replace(again, conditioned=pass_.conditioned)
-        yield self.writes(prediction.drawn[: len(masks)], final=len(masks))
+        state = self.state
+        masks = (grammar.forced_masks() or grammar.masks_along([]))[: len(state.block_offsets)]
+        query = self.query()._replace(tokens=tokens, allowed=dict(enumerate(masks, state.settled)))
+        rows = range(state.exact_end, pass_.keys)
+        prediction = yield replace(pass_, number=state.passes, rows=rows, query=query)
+        yield self.writes(prediction.drawn.part(slice(len(masks))), final=len(masks))

@@ -25,7 +25,7 @@ class Edit(Method):
         for block_pass in count():
             masks = _masks_of(cells)
             post_steps += not masks
-            drawn = (yield self.run(cells)).drawn
+            drawn = (yield self.run(cells)).drawn.each()
             changes = self.fills(drawn, masks, self.strict_rule(block_pass, len(masks)))
             changes |= self.rewrites(cells, drawn)
             cells = [changes.get(index, cell) for index, cell in enumerate(cells)]
@@ -57,11 +57,10 @@ class Edit(Method):
         }
 
     def outcome(self, changes: Mapping[int, Pick], stable: bool, spent: bool) -> Writes:
-        offsets = self.state.block_offsets
+        width = len(self.state.block_offsets)
         if stable:  # the pass ran the final tokens, so its KV is kept
-            self.exact = self.start + len(offsets)
-        picks = {offsets[index]: pick for index, pick in changes.items()}
-        return Writes(picks, len(offsets) if stable or spent else 0)
+            self.exact = self.start + width
+        return self.scattered_writes(changes, width if stable or spent else 0)
 
 
 class EditWithIndels(Edit):
@@ -75,7 +74,7 @@ class EditWithIndels(Edit):
             masks = _masks_of(cells)
             originals = [index for index in masks if cells[index] is _ORIGINAL_MASK]
             post_steps = 0 if originals else post_steps + 1
-            drawn, best, _ = yield self.run(cells)
+            drawn, best = (picks.each() for picks in (yield self.run(cells))[:2])
             changes = self.fills(drawn, masks, self._rule(block_pass, len(masks), len(originals)))
             filled_all = bool(originals) and changes.keys() >= set(originals)
             last = post_steps >= most_post_steps if most_post_steps else filled_all
@@ -125,7 +124,7 @@ class EditWithIndels(Edit):
     ) -> Generator[Pass, Prediction, dict[int, Pick]]:
         """Logits are not kept, so the pass is run again. That is rare, and does not count as a pass."""
         drawn, best, _ = yield self.run(cells, banned)
-        return {index: (drawn if cells[index].token == MASKED else best)[index] for index in banned}
+        return {index: (drawn if cells[index].token == MASKED else best).each()[index] for index in banned}
 
     def _applied(self, cells: Sequence[Pick], changes: Mapping[int, Pick]) -> list[Pick]:
         assert self.decoding.edit_tokens is not None

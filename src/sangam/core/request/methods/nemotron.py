@@ -19,18 +19,17 @@ class Seeded(Method):
 
     def block(self) -> Loop:
         offsets = self.state.block_offsets
-        [seed] = (yield self.causal([])).drawn
-        tokens = [seed.token, *[MASKED] * (len(offsets) - 1)]
-        yield self.writes([seed], self._final(tokens))
+        seed = (yield self.causal([])).drawn
+        tokens = seed.tokens + [MASKED] * (len(offsets) - 1)
+        yield self.writes(seed, self._final(tokens))
         for block_pass in count():
             masks = [index for index, token in enumerate(tokens) if token == MASKED]
-            drawn = (yield self.forward(tokens, offsets, self.start, self.query())).drawn
+            drawn = (yield self.forward(tokens, offsets, self.start, self.query())).drawn.each()
             confidences = {index: drawn[index].confidence for index in masks}
             filled = masks_to_fill(confidences, self.rule(block_pass, len(masks)))
             for index in filled:
                 tokens[index] = drawn[index].token
-            picks = {offsets[index]: drawn[index] for index in filled}
-            yield self.writes([], self._final(tokens))._replace(picks=picks)
+            yield self.scattered_writes({index: drawn[index] for index in filled}, self._final(tokens))
 
     def _final(self, tokens: list[int]) -> int:
         """The block ends when it is full, or when no later pass could add to what is kept of it."""
@@ -54,19 +53,19 @@ class SelfSpeculation(Method):
             offsets = state.block_offsets[: width - 1]
             query = self.query()._replace(draw=0, adapter=self.draft_adapter or self.decoding.adapter)
             picks = (yield self.forward([MASKED] * len(offsets), offsets, self.start - 1, query)).drawn
-            draft = [pick.token for pick in picks]
+            draft = picks.tokens.copy()
             yield self.writes(picks)
             if self.grammar is not None:
                 del draft[self.grammar.count_valid(draft) :]
 
         picks = (yield self.causal(draft)).drawn
         agreed = 0
-        while agreed < len(draft) and picks[agreed].token == draft[agreed]:
+        while agreed < len(draft) and picks.tokens[agreed] == draft[agreed]:
             agreed += 1
         if forced := self.forced_count():
             agreed = min(2 * forced - 1, len(draft))
         self.exact = self.start + agreed
-        yield self.writes(picks[: agreed + 1], agreed + 1)
+        yield self.writes(picks.part(slice(agreed + 1)), agreed + 1)
 
     def _width(self) -> int:
         """The rows of this round's passes: the block, or a power of two that shrinks as the load rises."""
