@@ -186,6 +186,15 @@ def test_editing_is_in_quality_mode_by_default():
     check(case, shared_engine(LLADA21).ask(case["prompt_ids"], max_tokens=50, ignore_eos=True))
 
 
+@pytest.mark.parametrize("confidence", ["margin", "random"])
+def test_only_a_probability_decides_a_rewrite(confidence):
+    engine, fields = shared_engine(LLADA21), {"max_tokens": 19, "steps": 4, "seed": 1}
+    fields["confidence"] = confidence
+    assert trace(engine.ask(PROMPT, **fields)) == trace(engine.ask(PROMPT, editing_threshold=1, **fields))
+    with pytest.raises(RequestError, match="editing_threshold"):
+        engine.request(PROMPT, editing_threshold=0.5, **fields)
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "passes"),
     [(GEMMA, {}, 16), (LLADA21, {}, 18), (NEMOTRON, {"mode": "diffusion"}, 18), (NEMOTRON, {}, 17)],

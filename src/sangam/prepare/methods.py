@@ -64,8 +64,7 @@ def method_fields(
             "block_length",
         )
     if model.name == "edit" or params.editing_threshold is not None:
-        threshold = _QUALITY_THRESHOLD if params.threshold is None else params.threshold
-        return {"method": "edit", "threshold": threshold, "edit_tokens": model.edit_tokens, "sub_block": None}
+        return _editing(params, model)
     if model.can_edit:
         _refuse(params, _EDITING, "needs `editing_threshold`, since this model does not edit by default")
     if model.name == "unmask":
@@ -77,6 +76,19 @@ def method_fields(
     if params.mode == "diffusion":
         return fields | {"method": "seeded", "gen_length": min(-(-length // block) * block, room)}
     return fields | {"method": "speculate", "block_length": 1 if params.mode == "autoregressive" else block}
+
+
+def _editing(params: SamplingParams, model: ModelMethod) -> dict[str, Any]:
+    threshold = _QUALITY_THRESHOLD if params.threshold is None else params.threshold
+    fields = {"method": "edit", "threshold": threshold, "edit_tokens": model.edit_tokens, "sub_block": None}
+    # A rewrite needs a token's probability. Only LLaDA2.2's passes return that beside another measure.
+    if params.confidence not in (None, "probability") and model.edit_tokens is None:
+        if params.editing_threshold not in (None, 1):
+            raise RequestError(
+                f"`editing_threshold` needs `confidence` probability, not {params.confidence}", "confidence"
+            )
+        fields["editing_threshold"] = 1.0
+    return fields
 
 
 def _denoising(params: SamplingParams, model: ModelMethod, block: int, width: int) -> dict[str, Any]:
