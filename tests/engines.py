@@ -91,10 +91,10 @@ class Engine:
         self.stream = torch.cuda.current_stream() if device == "cuda" else None
         builder = PassBuilder(self.spec.shifted, settings.forced_commits)
         methods = Methods(self.loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
-        self.scheduler = Scheduler(self.loaded.capacity, builder, methods=methods)
+        self.scheduler = Scheduler(self.loaded.capacity, builder, False, methods, self.loaded.guess_limits)
         self.states = {}
         self.not_finite = None  # a test that expects such failures puts a list here, for their requests
-        self.preemptions = 0
+        self.preemptions = self.speculated = 0
         self.steps = []  # the rows of each step's prefills, by request
         self.scores = defaultdict(dict)  # by request and offset
         overlap = device == "cuda" if overlap is None else overlap
@@ -122,6 +122,7 @@ class Engine:
                 self.not_finite.append(report.request)
                 self.loop.commands.put(Release(report.request, report.attempt))
                 continue
+            self.speculated += report.speculated
             self.states[report.request].commit(report.offsets, report.tokens, report.final)
             self.scores[report.request].update(zip(report.offsets, report.scores or (), strict=False))
 

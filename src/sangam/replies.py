@@ -30,6 +30,7 @@ class Reply:
     prompt_token_ids: list[int]
     finish_reason: FinishReason | Literal["tool_calls"] | None  # None until a stream's last piece
     forward_passes: int  # so far
+    speculated_passes: int = field(default=0, compare=False)  # those of them that needed no forward
     prompt_tokens: int = 0  # with those of a suffix, or of an infill's given text
     cached_tokens: int = field(default=0, compare=False)  # those of them found in the prefix cache
     logprobs: list[TokenScore] | None = None  # for each of `token_ids`, if asked for
@@ -109,11 +110,12 @@ class Choice:
     def _piece(self, update: Update) -> Reply:
         text, kept, finish_reason = "", len(update.token_ids), update.finish_reason
         draft, preview, gaps = update.draft, _NO_PREVIEW, None
-        reasoning, reasoning_tokens = None, 0
+        reasoning, reasoning_tokens, passes = None, 0, update.forward_passes
         if self._detokenizer and (tokenizer := self._vocabulary.tokenizer):
             text, used = self._detokenizer.feed(self._spoken(update), last=finish_reason is not None)
             if self._detokenizer.stopped:
                 kept, finish_reason, draft = used, "stop", draft and []
+                passes = self.generation.passes_until(len(update.token_ids) - kept)
                 self.cancel()
             if draft is not None and finish_reason is None:
                 preview = self._detokenizer.preview(
@@ -139,7 +141,8 @@ class Choice:
             commit_passes=update.commit_passes[:kept],
             prompt_token_ids=self.prepared.prompt_ids,
             finish_reason="tool_calls" if called else finish_reason,
-            forward_passes=update.forward_passes,
+            forward_passes=passes,
+            speculated_passes=self.generation.speculated_among(passes),
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self.generation.cached_tokens,
             logprobs=update.scores and update.scores[:kept],

@@ -29,6 +29,8 @@ from sangam.core.settings import Settings
         ("cluster_port", 65536),
         ("cluster_token", "two words"),
         ("tokens_per_pass", "2"),
+        ("dummy_acceptance", 0.5),
+        *(("speculation", value) for value in ("on", -1, 32, True, 2.5, None)),
         *(
             ("layout", text)
             for text in ("", "C", "8", "0C", "2X", "1P 1D", "-1C", "1025C", "\uff18C", "1C\n")

@@ -98,3 +98,19 @@ def test_a_replay_in_mid_block_goes_on_within_the_grammar(model):
         model.engine.submit(state)
         model.engine.drain()
         assert trace(state) == trace(whole)
+
+
+def test_a_grammar_does_not_stop_the_steps_of_other_requests_from_overlapping(model, monkeypatch):
+    engine, ahead = model.engine, []
+    plain = model.prompt, Decoding(32, 32, steps=32)
+    requests = [model.request(OF_SCHEMA, 64), plain]
+    alone = [trace(engine.run([request])[0]) for request in requests]
+
+    def launch(step, after_kv, launch=engine.launch):
+        if len(engine.states) - 1 in step.requests or step.branches:
+            ahead.append(engine.loop._in_flight is not None)
+        return launch(step, after_kv)
+
+    monkeypatch.setattr(engine, "launch", launch)
+    assert list(map(trace, engine.run(requests))) == alone
+    assert sum(ahead) > 0.7 * len(ahead)

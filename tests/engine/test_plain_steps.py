@@ -17,7 +17,18 @@ from sangam.text.vocabulary import load_vocabulary
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
-PLAIN = {"Step", "NewSequence", "NewPages", "Pass", "Commit", "Decoding", "range", "StepResult", "TokenScore"}
+PLAIN = {
+    "Step",
+    "NewSequence",
+    "NewPages",
+    "Pass",
+    "Branches",
+    "Commit",
+    "Decoding",
+    "range",
+    "StepResult",
+    "TokenScore",
+}
 
 
 class OnlyPlainData(pickle.Unpickler):
@@ -92,4 +103,4 @@ def test_only_a_requests_first_step_carries_its_tokens(device):
     engine = Serialized("tiny-llada", device, max_model_len=1100)
     engine.run([([5] * 1000, Decoding(64, 64, steps=8))])
     assert engine.sizes[0] > 2000
-    assert max(engine.sizes[1:]) < 400
+    assert max(engine.sizes[1:]) < 450

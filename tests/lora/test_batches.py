@@ -112,7 +112,7 @@ def test_a_graphs_padded_tables_serve_any_mix_of_adapters(monkeypatch):
     runner = engine.loaded.runner
     runner.slots.kv.pool.zero_()
     trunk, _ = runner._adapted
-    runner.slots.add((example := runner._example(2)).new_sequences)
+    runner.slots.add((example := runner.example(2)).new_sequences)
     trunk.capture(256, 8, example)
     assert_as_merged(engine, [base, *adapters])
 

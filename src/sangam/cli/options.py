@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import click
 
-from sangam.core.settings import Settings, TokenBudget, flag_of
+from sangam.core.settings import Settings, Speculation, TokenBudget, flag_of
 from sangam.params import SamplingParams
 
 _TYPES = get_type_hints(Settings) | get_type_hints(SamplingParams)  # without pydantic's annotations
@@ -81,7 +81,7 @@ def _option(item: Field[Any]) -> click.Option:
     hint = _TYPES[item.name]
     optional = type(None) in get_args(hint)
     kind: Any = get_args(hint)[0] if optional else hint
-    if hint == TokenBudget:
+    if hint in (TokenBudget, Speculation):
         kind = _count_or_word
     flag = flag_of(item.name)
     if kind is bool and item.default is True:
@@ -89,7 +89,7 @@ def _option(item: Field[Any]) -> click.Option:
     return click.Option(
         [flag],
         type=click.Choice(get_args(kind)) if get_origin(kind) is Literal else kind,
-        metavar="N|auto" if kind is _count_or_word else None,
+        metavar={TokenBudget: "N|auto", Speculation: "auto|off|N"}.get(hint),
         is_flag=True if kind is bool else None,
         multiple=any(get_origin(member) is Sequence for member in get_args(hint)),
         default=item.default,

@@ -23,6 +23,8 @@ class RoleTotals:
     prefill_rows: int = 0
     decode_rows: int = 0
     tokens: int = 0
+    guesses: int = 0
+    speculated: int = 0
     deaths: int = 0
 
 
@@ -48,6 +50,8 @@ class Activity:
         work.prefill_rows += step.prefill_rows
         work.decode_rows += step.decode_rows
         work.tokens += step.tokens
+        work.guesses += step.guesses
+        work.speculated += step.speculated
         if self.timeline:
             self.timeline.stepped(member, step, now)
 

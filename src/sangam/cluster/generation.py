@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ class Generation:
         self._token_ids: list[int] = []
         self._commit_passes: list[int] = []
         self._scores: dict[int, TokenScore] = {}  # by offset, until delivered
+        self._speculated: list[int] = []  # the numbers of the passes that needed no forward, ascending
         self._drafts = drafts
         self._pacer = pacer
         self._hold: asyncio.TimerHandle | None = None  # gives the update that is being held back
@@ -55,6 +57,10 @@ class Generation:
         state = self.state
         if not self._begun:  # a replay would find the request's own pages
             self._begun, self.cached_tokens = True, passed.reused
+        if self._speculated:  # a replay runs some passes again
+            del self._speculated[bisect_left(self._speculated, state.passes - 1) :]
+        if passed.speculated and state.passes:
+            self._speculated.append(state.passes - 1)
         if passed.scores:
             scored = zip(passed.offsets, passed.scores, strict=True)
             self._scores.update(pair for pair in scored if pair[0] >= len(self._token_ids))
@@ -69,6 +75,19 @@ class Generation:
             else:
                 self._changed.set()
         return state.finish_reason is not None
+
+    def speculated_among(self, passes: int) -> int:
+        """How many of the first `passes` needed no forward of their own."""
+        return bisect_left(self._speculated, passes)
+
+    def passes_until(self, unused: int) -> int:
+        """The passes that it took to make the delivered tokens final, but for the last `unused`.
+
+        More may have run since, or in the same forward.
+        """
+        if self.state.decoding.method != "unmask":
+            return self.state.passes
+        return max(self._commit_passes[: self._delivered - unused], default=0) + 1
 
     def end(self, error: Exception | None) -> None:
         self._error = error

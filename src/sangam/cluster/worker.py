@@ -84,7 +84,8 @@ class Worker:
 
         builder = PassBuilder(checkpoint.spec.shifted, settings.forced_commits)
         methods = Methods(loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
-        self._scheduler = Scheduler(loaded.capacity, builder, settings.ordering == "fewest-blocks", methods)
+        shortest_first = settings.ordering == "fewest-blocks"
+        self._scheduler = Scheduler(loaded.capacity, builder, shortest_first, methods, loaded.guess_limits)
         self._pages_told = loaded.capacity.pages, self._scheduler.shared_pages
         self._loop = WorkerLoop(self._scheduler, ranks, ranks, self._report, pool.is_cuda, time.monotonic)
         loaded.grammars.prepare()

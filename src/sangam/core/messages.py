@@ -97,6 +97,7 @@ class Passed:
     reused: int = 0  # positions whose KV the pass found in the prefix cache
     not_finite: bool = False  # its logits were not, so the request only waits for its `Release`
     final: int | None = None  # see `RequestState.commit`
+    speculated: bool = False  # it needed no forward of its own
 
 
 @dataclass(slots=True)
@@ -132,3 +133,5 @@ class Stepped:
     deficit: int = 0
     waiting: int = 0  # prefills left in the Batcher
     ended_at: float = 0.0  # by the worker's own clock
+    guesses: int = 0
+    speculated: int = 0  # passes that needed no forward of their own

@@ -11,6 +11,7 @@ from typing import Any, Literal, SupportsIndex, cast, get_args, get_origin
 
 from sangam.core.errors import ConfigError
 from sangam.core.layout import MAX_WORKERS, Role, first_roles, is_auto
+from sangam.core.request.branches import MAX_GUESSES
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Transport = Literal["ipc", "nccl", "gloo"]  # for KV between workers, best first
@@ -19,6 +20,7 @@ ReasoningParser = Literal[
     "auto", "off", "gemma4", "think", "deepseek_r1", "qwen3", "nemotron_v3", "nemotron_3"
 ]
 TokenBudget = int | Literal["auto"] | None
+Speculation = int | Literal["auto", "off"]
 LARGEST_AUTO_BUDGET = 8192
 MAX_MODEL_LEN = 2**20
 TOKEN_VARIABLE = "SANGAM_CLUSTER_TOKEN"
@@ -91,6 +93,17 @@ class Settings:
     tokens_per_pass: str | None = _setting(
         None, "With dummy weights: commit N tokens in every pass, or a random number such as 1-3."
     )
+    speculation: Speculation = _setting(
+        "auto",
+        "Lossless guesses for each pass: auto for as many as are nearly free, off, or exactly N.",
+        (0, MAX_GUESSES),
+    )
+    dummy_acceptance: float | None = _setting(
+        None,
+        "With dummy weights, which otherwise never speculate: do the work of at least 3 guesses, and let "
+        "each forward gain one pass with this probability.",
+        (0, 1),
+    )
     layout: str | None = _setting(
         None,
         "Workers by role, as in 8C, 5P3D or 5P3C, or auto for roles that follow the load (auto:4 for four "
@@ -143,6 +156,8 @@ class Settings:
     def __post_init__(self) -> None:
         if type(cast(object, self.tokens_per_pass)) is int:
             object.__setattr__(self, "tokens_per_pass", str(self.tokens_per_pass))
+        if isinstance(self.speculation, str) and re.fullmatch("[0-9]{1,6}", self.speculation):
+            object.__setattr__(self, "speculation", int(self.speculation))
         object.__setattr__(self, "lora_modules", _named_adapters(self.lora_modules))
         for setting in fields(self):
             if isinstance(value := getattr(self, setting.name), SupportsIndex) and type(value) is not bool:
@@ -157,6 +172,8 @@ class Settings:
         first_roles(self.layout, 1)
         if self.forced_commits is not None and self.load_format != "dummy":
             raise ConfigError("--tokens-per-pass changes the output, so it needs --load-format dummy")
+        if self.dummy_acceptance is not None and self.load_format != "dummy":
+            raise ConfigError("--dummy-acceptance changes the output, so it needs --load-format dummy")
 
     @property
     def adapters(self) -> dict[str, str]:
@@ -212,6 +229,12 @@ def _check(name: str, value: object, annotation: Any, between: tuple[float, floa
         if value is None or (isinstance(value, str) and value == "auto"):
             return
         raise ConfigError(f"{flag_of(name)} must be a whole number or auto, not {value!r}")
+    if annotation == Speculation:
+        if isinstance(value, str) and value in ("auto", "off"):
+            return
+        if type(value) is not int:
+            raise ConfigError(f"{flag_of(name)} must be auto, off or a whole number, not {value!r}")
+        annotation = int
     kinds = get_args(annotation) if type(None) in get_args(annotation) else (annotation,)
     if get_origin(kinds[0]) is Literal:
         if value not in get_args(kinds[0]) and type(value) not in kinds:

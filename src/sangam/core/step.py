@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import NamedTuple
 
+from sangam.core.request.branches import Branches
 from sangam.core.request.decoding import Decoding, TokenScore
 from sangam.core.request.passes import Pass
 
@@ -65,6 +66,8 @@ class Step(NamedTuple):
     requests: Sequence[int] = ()  # the request of each pass, for accounting
     hand_offs: Sequence[KVTransfer] = ()  # the prefills whose KV another worker will fetch
     new_pages: Sequence[NewPages] = ()
+    branches: Mapping[int, Branches] = {}  # by slot: the speculative passes, which take a second forward
+    kept: Sequence[int] = ()  # the slots of `passes` whose predictions later guesses are made of
 
 
 class Pick(NamedTuple):
@@ -100,6 +103,9 @@ class Prediction(NamedTuple):
         return Prediction(self.drawn.part(rows), self.best.part(rows), self.entropies[rows])
 
 
+Verified = list[tuple[list[int], list[int]]]  # for each pass that branches made, its positions and tokens
+
+
 class StepResult(NamedTuple):
     """What a step committed."""
 
@@ -107,3 +113,4 @@ class StepResult(NamedTuple):
     scores: Mapping[int, list[TokenScore]] = {}  # of the committed tokens, by slot, if `logprobs` is set
     failures: Mapping[int, str] = {}  # by slot: why the request cannot go on
     predictions: Mapping[int, Prediction] = {}  # by slot, for the passes with a `query`
+    verified: Mapping[int, Verified | None] = {}  # by slot, for the `branches`; None if not finite

@@ -56,6 +56,6 @@ class Graphed(Generic[T]):
             inputs.fill(step)
             graph.replay()
         else:
-            inputs = self._new_inputs(rows, len(step.passes))
+            inputs = self._new_inputs(rows, max(len(step.passes), len(step.branches)))
             inputs.fill(step)
             self._forward(inputs)

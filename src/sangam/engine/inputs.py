@@ -9,6 +9,7 @@ import torch
 
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.passes import Pass
+from sangam.core.request.rules import Commit
 from sangam.core.request.state import MASKED, first_canvas
 from sangam.core.step import Step
 from sangam.engine.gemma_inputs import GemmaInputs
@@ -85,7 +86,7 @@ class TrunkInputs:
             if self._gemma:
                 self._gemma.fill(step, self.rows, host)
             if self.rows.adapters is not None:
-                _fill_adapters(adapters, spans, self._size, host["adapters"])
+                fill_adapters(adapters, spans, self._size, host["adapters"])
             self._kernels.fill_attention_table(spans, self._size, host["tiles"])
 
 
@@ -131,14 +132,7 @@ class HeadInputs:
             temperature, draw, shifted, committable = decoding.temperature, pass_.number, self._shifted, size
             if query := pass_.query:
                 temperature, draw, shifted, committable = query.temperature, query.draw, query.shifted, 0
-            draws = temperature > 0 or commit.most > commit.fewest
-            key = noise.pass_key(decoding.seed, draw) if draws else (0, 0)
-            by_entropy = decoding.confidence == "entropy"
-            counts += PassCounts(
-                len(offsets), committable, commit.fewest, commit.most, *key, by_entropy, decoding.top_k
-            )
-            reach = -temperature * math.log(decoding.min_p) if decoding.min_p else math.inf
-            rules += PassRule(commit.threshold, commit.factor, temperature, decoding.top_p, reach)
+            sampler_row(counts, rules, len(offsets), committable, decoding, commit, temperature, draw)
             offsets += pass_.candidates
             # A shifted model predicts each position from the row before it.
             trunk_rows += _row_indices(pass_.candidates, prompt_length - shifted, pass_.rows, trunk_start)
@@ -164,11 +158,34 @@ class HeadInputs:
                     asks, row_slots * self.canvas + np.arange(real) - firsts, -1
                 )
                 host["signal_row"][real:] = -1
-            host["counts"][: len(counts)] = counts
-            host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)
+            fill_sampler(counts, rules, host)
             if self.adapters is not None:
-                _fill_adapters([origin[-1] for origin in origins], spans, self._size, host["adapters"])
+                fill_adapters([origin[-1] for origin in origins], spans, self._size, host["adapters"])
             self._kernels.fill_attention_table(spans, self._size, host["tiles"])
+
+
+def sampler_row(
+    counts: list[int],
+    rules: list[float],
+    first: int,
+    candidates: int,
+    decoding: Decoding,
+    commit: Commit,
+    temperature: float,
+    draw: int,
+) -> None:
+    """Append one pass's PassCounts to `counts`, and its PassRule to `rules`."""
+    draws = temperature > 0 or commit.most > commit.fewest
+    key = noise.pass_key(decoding.seed, draw) if draws else (0, 0)
+    by_entropy = decoding.confidence == "entropy"
+    counts += PassCounts(first, candidates, commit.fewest, commit.most, *key, by_entropy, decoding.top_k)
+    reach = -temperature * math.log(decoding.min_p) if decoding.min_p else math.inf
+    rules += PassRule(commit.threshold, commit.factor, temperature, decoding.top_p, reach)
+
+
+def fill_sampler(counts: list[int], rules: list[float], host: dict[str, Array]) -> None:
+    host["counts"][: len(counts)] = counts
+    host["rules"].view(np.float32)[: len(rules)] = np.minimum(rules, _FLOAT32_MAX)
 
 
 def _with_attention(
@@ -185,7 +202,7 @@ def adapter_of(pass_: Pass, decoding: Decoding) -> int:
     return pass_.query.adapter if pass_.query else decoding.adapter
 
 
-def _fill_adapters(adapters: Sequence[int], spans: Sequence[Span], size: int, table: Array) -> None:
+def fill_adapters(adapters: Sequence[int], spans: Sequence[Span], size: int, table: Array) -> None:
     """Group the rows by their spans' adapters. Padding counts as the base model's."""
     rows = [span.rows for span in spans]
     AdapterTiles.fill(np.repeat(np.array([*adapters, 0], np.int32), [*rows, size - sum(rows)]), table)

@@ -16,7 +16,7 @@ from sangam.core.request.passes import Pass, Query
 from sangam.core.step import NOT_FINITE, NewSequence, Picks, Prediction, Step
 from sangam.engine.grammar import GrammarMatcher
 from sangam.engine.packing import to_device, to_host
-from sangam.engine.penalties import penalize, penalizes
+from sangam.engine.penalties import penalize
 from sangam.engine.slots import SlotTables
 from sangam.kernels.backend import Kernels
 from sangam.kernels.sampling import noise
@@ -31,19 +31,12 @@ _ROWS = 64  # processed at a time, so that the float32 copies of their logits fi
 def _chooses_anew(pass_: Pass, decoding: Decoding) -> bool:
     """Whether the fused sampler's tokens or confidences must be computed again."""
     query = pass_.query
-    return (
-        bool(decoding.logit_bias or decoding.tempered_confidence)
-        or decoding.min_tokens > max(pass_.candidates[0], 0)
-        or (bool(query.allowed or query.banned) if query else decoding.grammar is not None)
-        or decoding.confidence in ("margin", "random")
-        or penalizes(decoding)
-    )
+    restricted = bool(query.allowed or query.banned) if query else decoding.grammar is not None
+    return restricted or decoding.edits_logits(pass_.candidates[0])
 
 
 def needs_processing(pass_: Pass, decoding: Decoding) -> bool:
-    return bool(pass_.candidates) and (
-        decoding.logprobs is not None or decoding.stop_last or _chooses_anew(pass_, decoding)
-    )
+    return bool(pass_.candidates) and (decoding.watches_logits or _chooses_anew(pass_, decoding))
 
 
 class LogitsProcessor:
@@ -168,7 +161,7 @@ class ProcessedPass:
         """
         processor, decoding = self._processor, self._decoding
         edited = raw.clone()
-        if penalizes(decoding):
+        if decoding.penalizes:
             edited = penalize(raw, processor.slots, self._seq, self._pass, place)
         if decoding.logit_bias:
             ids, amounts = zip(*decoding.logit_bias, strict=True)

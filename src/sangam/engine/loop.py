@@ -66,11 +66,13 @@ class WorkerLoop:
     def step(self) -> bool:
         """Launch one step and finish one. Returns False when there is nothing to do until a command comes."""
         self.busy = True
-        if self._in_flight is not None and not self._scheduler.can_schedule_ahead():
-            self._finish(*self._in_flight)
-            self._in_flight = None
-        while not self.commands.empty():
-            self._handle(self.commands.get())
+        if self._in_flight is not None:
+            if self._in_flight[0].branches:  # a new prefill is a reason to wait for them
+                self._take_commands()
+            if not self._scheduler.can_schedule_ahead():
+                self._finish(*self._in_flight)
+                self._in_flight = None
+        self._take_commands()
         for transfer in self._scheduler.allocate_fetches():
             self._transfers.fetch(transfer)
 
@@ -82,6 +84,10 @@ class WorkerLoop:
         if earlier is not None:
             self._finish(*earlier)
         return earlier is not None or self._in_flight is not None
+
+    def _take_commands(self) -> None:
+        while not self.commands.empty():
+            self._handle(self.commands.get())
 
     def _handle(self, command: Command) -> None:
         if isinstance(command, Release):

@@ -32,14 +32,14 @@ class PackedTables:
         for name, size in sizes.items():
             self._slices[name] = slice(end, end + size)
             end += -(-size // _ALIGNMENT) * _ALIGNMENT
-        self._buffer = torch.empty(end, dtype=torch.int32, device=device)
+        self.buffer = torch.empty(end, dtype=torch.int32, device=device)
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._buffer[self._slices[name]]
+        return self.buffer[self._slices[name]]
 
     @contextmanager
     def fill(self) -> Iterator[dict[str, Array]]:
-        with staged(self._buffer) as array:
+        with staged(self.buffer) as array:
             yield {name: array[part] for name, part in self._slices.items()}
 
 

@@ -4,16 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sangam.core.request.decoding import Decoding
 from sangam.core.request.passes import Pass
 from sangam.core.request.state import MASKED
 from sangam.core.step import NewSequence
 from sangam.engine.packing import to_device
 from sangam.engine.slots import SlotTables
-
-
-def penalizes(decoding: Decoding) -> bool:
-    return bool(decoding.presence_penalty or decoding.frequency_penalty) or decoding.repetition_penalty != 1
 
 
 def penalize(raw: Tensor, slots: SlotTables, seq: NewSequence, pass_: Pass, place: int) -> Tensor:

@@ -16,6 +16,7 @@ from sangam.core.request.passes import PassBuilder
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import Capacity
 from sangam.core.step import NewSequence, Step, StepResult
+from sangam.engine.branches import BranchRunner, PendingBranches
 from sangam.engine.graphs import GRAPH_SIZES, Graphed
 from sangam.engine.inputs import HeadInputs, TrunkInputs, adapter_of
 from sangam.engine.logits_processing import LogitsProcessor, ProcessedPass, needs_processing
@@ -44,6 +45,7 @@ class PendingResult:
     _done: torch.cuda.Event | None
     _processed: Sequence[ProcessedPass]
     _predictions: PendingPredictions | None = None
+    _branches: PendingBranches | None = None
 
     def wait(self) -> StepResult:
         """Wait for the device. A request with a grammar can have its next pass only after this call."""
@@ -55,7 +57,9 @@ class PendingResult:
         predictions = self._predictions.read() if self._predictions else {}
         for processed in self._processed:
             processed.finish(tokens, scores, failures, predictions)
-        return StepResult(tokens, scores, failures, predictions)
+        return StepResult(
+            tokens, scores, failures, predictions, self._branches.read() if self._branches else {}
+        )
 
 
 class Runner:
@@ -66,9 +70,11 @@ class Runner:
         capacity: Capacity,
         token_limit: int,
         grammars: Grammars,
+        scratch_rows: int = 0,
     ) -> None:
         self.model = model
-        self.slots = slots = SlotTables(pools, capacity)
+        self.slots = slots = SlotTables(pools, capacity, scratch_rows)
+        self.branches = BranchRunner(model, slots, token_limit) if scratch_rows else None
         self._capacity = capacity
         self._token_limit = token_limit
         self._processor = LogitsProcessor(model.kernels, slots, model.spec.mask_id, token_limit, grammars)
@@ -87,9 +93,31 @@ class Runner:
         """Queue a step. `after_kv(layer)` is called once the KV writes up to that layer are queued."""
         self.slots.add(step.new_sequences)
         self.slots.grow(step.new_pages)
+        candidates = sum(len(pass_.candidates) for pass_ in step.passes.values())
+        if step.passes:
+            self._launch_passes(step, candidates, after_kv)
+        elif self.model.has_vocabulary:
+            self._processor.prepare(step)  # it must hear of the new sequences
+        processed, self._processed = self._processed, ()
+
+        predictions = branches = None
+        if any(pass_.query for pass_ in step.passes.values()):
+            outputs = self._choice, self._confidence, self._summary
+            predictions = PendingPredictions(step, *(to_host(output[:candidates]) for output in outputs))
+        if self.branches is not None:
+            if step.kept and self.model.has_vocabulary:
+                self.branches.keep_predictions(step, self._choice, self._confidence)
+            if step.branches:
+                branches = self.branches.launch(step)
+        tokens, done = to_host(self._committed[:candidates]), None
+        if self._committed.is_cuda:
+            done = torch.cuda.Event()
+            done.record()
+        return PendingResult(tokens, done, processed, predictions, branches)
+
+    def _launch_passes(self, step: Step, candidates: int, after_kv: Callable[[int], None] | None) -> None:
         self.slots.write_queries(step)
         rows = sum(len(pass_.rows) for pass_ in step.passes.values())
-        candidates = sum(len(pass_.candidates) for pass_ in step.passes.values())
         streamed = after_kv is not None and (rows >= _MIN_STREAMED_ROWS or not self._choice.is_cuda)
         self._after_kv = after_kv if streamed else None
         trunk, head = self._plain
@@ -112,27 +140,16 @@ class Runner:
         elif self.model.group is not None:
             # Once rank 0's step has ended, its pages may be given away, so no rank may still be writing KV.
             self.model.group.all_reduce(self._confidence[:1].zero_())
-        processed, self._processed = self._processed, ()
-
-        predictions = None
-        if any(pass_.query for pass_ in step.passes.values()):
-            outputs = self._choice, self._confidence, self._summary
-            predictions = PendingPredictions(step, *(to_host(output[:candidates]) for output in outputs))
-        tokens, done = to_host(self._committed[:candidates]), None
-        if self._committed.is_cuda:
-            done = torch.cuda.Event()
-            done.record()
-        return PendingResult(tokens, done, processed, predictions)
 
     def warm_up(self, graphs: bool, progress: Callable[[str], None]) -> None:
         """Compile every kernel and capture the graphs, so that no request waits for either."""
         progress("warming up the kernels")
         longest = self._capacity.prefill_rows if self._choice.is_cuda else 2
         for adapter in (0, 1) if self._adapted else (0,):
-            self.launch(self._example(longest, replace(_ONE_TOKEN, adapter=adapter))).wait()
+            self.launch(self.example(longest, replace(_ONE_TOKEN, adapter=adapter))).wait()
         if not self._choice.is_cuda:
             return
-        example = self._example(2)
+        example = self.example(2)
         sizes = [size for size in GRAPH_SIZES if size <= self._capacity.step_rows]
         trunks, heads = zip(*filter(None, (self._plain, self._adapted)), strict=True)
         if graphs and self.model.kernels.capturable:
@@ -147,7 +164,7 @@ class Runner:
             for size, trunk in product(sizes, trunks):
                 trunk.run(example, size)
         for decoding in _PROCESSED_EXAMPLES:
-            self.launch(self._example(2, decoding)).wait()
+            self.launch(self.example(2, decoding)).wait()
         self.launch(example).wait()
 
     def _new_parts(self, adapters: int) -> tuple[Graphed[TrunkInputs], Graphed[HeadInputs]]:
@@ -157,9 +174,9 @@ class Runner:
             Graphed(lambda rows, passes: HeadInputs(rows, passes, *shared), self._run_head),
         )
 
-    def _example(self, length: int, decoding: Decoding = _ONE_TOKEN) -> Step:
+    def example(self, length: int, decoding: Decoding = _ONE_TOKEN) -> Step:
         """A prefill in the first slot and pages, which no request holds yet."""
-        state = RequestState.begin([0] * (length - 1), decoding)
+        state = RequestState.begin([place % self._token_limit for place in range(length - 1)], decoding)
         pages = list(range(self._capacity.pages_for(length)))
         sliding = self._capacity.sliding
         window_pages = [page % sliding.pages for page in pages] if sliding else []

@@ -16,11 +16,15 @@ from sangam.engine.packing import Array, staged, to_device
 from sangam.kernels.attention.tables import PagedKV
 
 _NO_ROWS = np.zeros(0, np.int32)
+_TILE_KEYS = 128  # no attention tile may hold both a request's keys and scratch ones
 
 
 class SlotTables:
-    def __init__(self, pools: Sequence[Tensor], capacity: Capacity) -> None:
-        """There is a pool for each of `ModelSpec.kv_groups`."""
+    def __init__(self, pools: Sequence[Tensor], capacity: Capacity, scratch_rows: int = 0) -> None:
+        """There is a pool for each of `ModelSpec.kv_groups`.
+
+        The first has pages for `scratch_rows` beyond the capacity's, which end every slot's page table.
+        """
 
         def table(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=pools[0].device)
@@ -31,8 +35,13 @@ class SlotTables:
         self.tokens = torch.empty(self.always_masked + 1, dtype=torch.int32, device=pools[0].device)
         self.tokens[:: self.stride] = MASKED
         most_pages = capacity.pages_for(capacity.max_length)
-        self.kv_groups = [PagedKV(pool, table(capacity.slots, most_pages)) for pool in pools]
+        if scratch_rows:
+            most_pages = capacity.pages_for(-(-capacity.max_length // _TILE_KEYS) * _TILE_KEYS)
+        self.scratch_rows, self.first_scratch = scratch_rows, most_pages * capacity.page_size
+        scratch = torch.arange(capacity.pages_for(scratch_rows)) + capacity.pages
+        self.kv_groups = [PagedKV(pool, table(capacity.slots, most_pages + len(scratch))) for pool in pools]
         self.kv = self.kv_groups[0]  # of the layers that see every key
+        self.kv.page_table[:, most_pages:] = scratch
         self.positions = np.arange(self.stride, dtype=np.int32)  # a slice of this is cheaper than an arange
         # On the host, by slot:
         self.sequences: dict[int, NewSequence] = {}  # as they arrived: only `tokens` has the later commits

@@ -8,9 +8,10 @@ import torch
 
 from sangam.core.errors import ConfigError
 from sangam.core.layout import Role
-from sangam.core.scheduling.capacity import Capacity, WindowPool
+from sangam.core.scheduling.capacity import Capacity, GuessLimits, WindowPool
 from sangam.core.scheduling.sizing import SlidingLayers, fit_capacity
 from sangam.core.settings import Settings
+from sangam.engine.guess_limits import choose_limits, warm_up_branches
 from sangam.engine.memory import measure_memory
 from sangam.engine.runner import Runner
 from sangam.kernels.backend import Kernels
@@ -40,6 +41,7 @@ class Loaded:
     capacity: Capacity
     weights: Weights
     grammars: Grammars
+    guess_limits: GuessLimits | None
 
 
 def load(
@@ -68,6 +70,10 @@ def load(
     if spec.gemma:
         size = signal_bytes(spec, settings.max_num_seqs, dtype)
         memory = memory.take(size, "self-conditioning", "lower --max-num-seqs")
+    limits = choose_limits(settings, checkpoint.spec, device)
+    scratch_tokens = -(-limits.rows // settings.page_size) * settings.page_size if limits else 0
+    size = scratch_tokens * spec.kv_groups[0].token_size * dtype.itemsize
+    memory = memory.take(size, "the KV of guesses", "give --speculation off")
     capacity = fit_capacity(
         settings,
         role,
@@ -78,18 +84,20 @@ def load(
             + (planned.step_bytes(rows) if planned else 0)
         ),
         kv_token_bytes=spec.kv_groups[0].token_size * dtype.itemsize,
-        most_tokens=_most_tokens(spec.kv_groups[0]),
+        most_tokens=_most_tokens(spec.kv_groups[0]) - scratch_tokens,
         chunked=spec.causal_block is not None,
         position_bytes=_position_bytes(spec, settings, dtype),
         sliding=_sliding_layers(spec, dtype),
     )
     if group is not None:
         capacity = _smallest(capacity, group)
+    limits = limits and replace(limits, rows=min(limits.rows, capacity.step_rows))
 
     try:
         weights = Weights(checkpoint.spec, dtype, device, formats, rank, ranks)
         # The pool is claimed first: loading takes long enough for another process to take the memory.
-        sizes = capacity.pages, capacity.sliding.pages if capacity.sliding else 0
+        pages = capacity.pages + scratch_tokens // settings.page_size
+        sizes = pages, capacity.sliding.pages if capacity.sliding else 0
         shapes = [
             one.pool_shape(n, settings.page_size) for one, n in zip(spec.kv_groups, sizes, strict=False)
         ]
@@ -114,14 +122,19 @@ def load(
             torch.cuda.empty_cache()  # the temporary tensors of loading
         loaded_at = time.monotonic()
         grammars = Grammars(lambda: load_vocabulary(checkpoint))
-        runner = Runner(model, pools, capacity, token_limit, grammars)
-        runner.warm_up(not settings.enforce_eager and (group is None or group.capturable), progress)
+        runner = Runner(model, pools, capacity, token_limit, grammars, limits.rows if limits else 0)
+        graphs = not settings.enforce_eager and (group is None or group.capturable)
+        runner.warm_up(graphs, progress)
+        if limits and device.type == "cuda":
+            limits = warm_up_branches(runner, limits, graphs)
+            if limits.guesses is None:
+                progress(f"forwards of up to {limits.free_rows} rows are nearly free")
     except torch.OutOfMemoryError:
         raise ConfigError(
             f"{device} ran out of memory while loading; free it, or lower --gpu-memory-utilization"
         ) from None
     progress(f"warmed up in {time.monotonic() - loaded_at:.1f} s")
-    return Loaded(runner, capacity, weights, grammars)
+    return Loaded(runner, capacity, weights, grammars, limits)
 
 
 def _most_tokens(layers: KVGroup) -> int:

@@ -13,6 +13,7 @@ from sangam.kernels.matmul import reference as matmul
 from sangam.kernels.packed import reference as packed
 from sangam.kernels.rowwise import reference as rowwise
 from sangam.kernels.sampling import reference as sampling
+from sangam.kernels.speculation import reference as speculation
 
 
 class Kernels:
@@ -48,6 +49,8 @@ class Kernels:
         self.summarize = sampling.summarize
         self.renoise = sampling.renoise
         self.commit = sampling.commit
+        self.draft = speculation.draft
+        self.verify = speculation.verify
 
     def attention_for(self, shape: AttentionShape) -> attention.PlainAttention:
         """The attention of one kind of layer, for a model that has several. Call it before any capture."""

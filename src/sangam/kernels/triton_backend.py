@@ -15,6 +15,7 @@ from sangam.kernels.matmul import launch as matmul
 from sangam.kernels.packed import launch as packed
 from sangam.kernels.rowwise import launch as rowwise
 from sangam.kernels.sampling import launch as sampling
+from sangam.kernels.speculation import launch as speculation
 
 
 class TritonKernels(Kernels):
@@ -53,6 +54,8 @@ class TritonKernels(Kernels):
         self.summarize = sampling.summarize
         self.renoise = sampling.renoise
         self.commit = sampling.commit
+        self.draft = speculation.draft
+        self.verify = speculation.verify
 
     def attention_for(self, shape: AttentionShape) -> TiledAttention:
         if shape not in self._attentions:  # each holds some megabytes for partial results

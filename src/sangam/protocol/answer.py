@@ -47,6 +47,7 @@ class UsageReport(TypedDict):
     prompt_tokens_details: dict[str, int]
     completion_tokens_details: NotRequired[dict[str, int]]  # if the reasoning is split off
     forward_passes: int
+    speculated_passes: int
     timings: dict[str, float]
 
 
@@ -147,6 +148,7 @@ class Answer(ABC):
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
             "forward_passes": sum(reply.forward_passes for reply in self.replies.values()),
+            "speculated_passes": sum(reply.speculated_passes for reply in self.replies.values()),
             "timings": Timings.mean(timings or [Timings()]).as_dict(),
         }
         if self.submission.choices[0].prepared.reasoning:

@@ -156,6 +156,8 @@ class _ClusterCollector(Collector):
         yield counter("prefill_rows", "Rows that prefills ran.", lambda work: work.prefill_rows)
         yield counter("decode_rows", "Rows that decodes ran.", lambda work: work.decode_rows)
         yield counter("committed_tokens", "Tokens that passes committed.", lambda work: work.tokens)
+        yield counter("guesses", "Guesses that speculation ran.", lambda work: work.guesses)
+        yield counter("speculated_passes", "Passes that needed no forward.", lambda work: work.speculated)
         yield counter("worker_deaths", "Workers lost, not counting those drained.", lambda work: work.deaths)
         router = activity.router
         yield CounterMetricFamily(

@@ -17,8 +17,8 @@ from typing import NamedTuple
 from sangam.core.messages import Command, Decode, Passed, Release
 from sangam.core.request.passes import Pass, PassBuilder
 from sangam.core.scheduling.capacity import Capacity
-from sangam.core.scheduling.scheduler import Scheduler, next_pace, outlasts_pass
-from sangam.core.scheduling.sequence import FIRST_PACE, WorkerSequence
+from sangam.core.scheduling.scheduler import Scheduler
+from sangam.core.scheduling.sequence import FIRST_PACE, WorkerSequence, next_pace, outlasts_pass
 from sangam.sim.commits import Script
 from sangam.sim.cost import Work
 

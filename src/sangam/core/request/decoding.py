@@ -80,6 +80,24 @@ class Decoding:
         """The size of the blocks within which final tokens see each other, in a block-causal model."""
         return 1 if self.floating else self.block_length
 
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
+
+    @property
+    def watches_logits(self) -> bool:
+        """Whether its passes need logits processing, though that changes none of the sampler's choices."""
+        return self.logprobs is not None or self.stop_last
+
+    def edits_logits(self, first_offset: int) -> bool:
+        """Whether a pass needs other tokens or confidences than the fused sampler's, grammars aside."""
+        return (
+            bool(self.logit_bias or self.tempered_confidence)
+            or self.min_tokens > max(first_offset, 0)
+            or self.confidence in ("margin", "random")
+            or self.penalizes
+        )
+
     def offsets_of(self, block: int) -> range:
         """The canvas offsets of a block."""
         start = block * self.block_length - self.lead

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sangam.core.request.branches import Branches
 from sangam.core.request.policies import keys_in_block, opens_from_block_before, policy_of, rows_of_pass
 from sangam.core.request.rules import Commit, commit_rule
 from sangam.core.request.state import RequestState
@@ -35,6 +36,7 @@ class Pass:
     open_from: int | None = None  # rows from this position on see all `keys`, even in a causal model
     conditioned: bool = False  # its open rows take in the soft embeddings of the pass before
     query: Query | None = None
+    branches: Branches | None = None  # it speculates, and may make several passes. The runner gets only these
 
 
 @dataclass(frozen=True)

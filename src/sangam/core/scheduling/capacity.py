@@ -81,6 +81,18 @@ class Capacity:
         return -(-tokens // self.page_size)
 
 
+@dataclass(frozen=True)
+class GuessLimits:
+    """How much a worker may guess. It is fixed at start-up."""
+
+    rows: int  # the most of one forward, for which there is scratch KV
+    guesses: int | None = None  # for each pass; None is as many as `free_rows` allow
+    free_rows: int = 0  # a forward of so many takes little longer than the smallest
+    keys_per_row: int = 2**30  # attending to so many keys costs a row as much as all its products
+    acceptance: float | None = None  # from --dummy-acceptance
+    only_ahead: bool = False  # make no guesses, but let small blocks go on without the host
+
+
 class FreeCapacity:
     """The unused part of a Capacity. At the Router it goes negative when requests queue on a full worker."""
 

@@ -63,6 +63,18 @@ class KVManager:
         self._starved = bool(self.growing)
         return grown
 
+    def grow_early(self, seq: WorkerSequence, tokens: int) -> int:
+        """Give a request pages for so many tokens, if plenty are free. Returns how many its pages hold."""
+        table, capacity = seq.table, self._capacity
+        lacking, requests = (
+            capacity.pages_for(tokens) - len(table.pages),
+            capacity.slots - len(self._free_slots),
+        )
+        if lacking > 0 and 2 * lacking * requests <= self.pool.free and not (self.growing or self.fetches):
+            seq.unsent = seq.unsent or (len(table.pages), len(table.window_pages))
+            table.take(tokens, range(tokens))
+        return len(table.pages) * capacity.page_size
+
     def choose_victim(self, seqs: Iterable[WorkerSequence]) -> WorkerSequence:
         self.victim = max((seq for seq in seqs if seq.slot is not None), key=_AGE)
         return self.victim

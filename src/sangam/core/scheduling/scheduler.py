@@ -20,27 +20,19 @@ from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import Pass, PassBuilder
 from sangam.core.request.policies import is_refresh, is_resident, policy_of
 from sangam.core.scheduling.batcher import Batcher
-from sangam.core.scheduling.capacity import Capacity, Footprint, takes_stages
+from sangam.core.scheduling.capacity import Capacity, Footprint, GuessLimits, takes_stages
 from sangam.core.scheduling.kv_manager import KVManager
 from sangam.core.scheduling.prefixes import Prefix
-from sangam.core.scheduling.sequence import WorkerSequence
-from sangam.core.step import NOT_FINITE, KVTransfer, NewPages, NewSequence, Prediction, Step, StepResult
+from sangam.core.scheduling.sequence import WorkerSequence, next_pace, outlasts_pass
+from sangam.core.scheduling.speculation import Speculator
+from sangam.core.scheduling.steps import build_step, describe_step
+from sangam.core.step import NOT_FINITE, KVTransfer, Prediction, Step, StepResult, Verified
 
-_PACE_DECAY = 0.9
 # With about this many decodes, leaving the device idle between two steps costs more than the extra step
 # that a request needs when it skips one.
 ENOUGH_DECODES = 24
 # Block-causal decodes could fill every step, so this part of the token budget is kept for prefills.
 _KEPT_FOR_PREFILLS = 0.25
-
-
-def next_pace(pace: float, committed: int) -> float:
-    return max(committed, pace * _PACE_DECAY)
-
-
-def outlasts_pass(masks: int, expected_commits: float) -> bool:
-    """Whether a block with `masks` masks seems sure to need another pass after the one in flight."""
-    return masks >= expected_commits + 1
 
 
 class Scheduler:
@@ -56,6 +48,7 @@ class Scheduler:
         builder: PassBuilder,
         shortest_first: bool = False,
         methods: Methods | None = None,
+        guess_limits: GuessLimits | None = None,
     ) -> None:
         self.sequences: dict[int, WorkerSequence] = {}  # by request
         self.kv = KVManager(capacity, self._next_rows)
@@ -65,6 +58,7 @@ class Scheduler:
         self._decode_rows = capacity.decode_rows
         self._builder, self._methods = builder, methods or Methods(forced_commits=builder.forced_commits)
         self._shortest_first = shortest_first
+        self._speculator = Speculator(guess_limits or GuessLimits(0), builder, self.kv)
         self._keep = Keep("resident")
         self._running: dict[int, WorkerSequence] = {}  # those whose next pass is a decode
         self._preempted: list[Preempted] = []  # not yet reported
@@ -115,14 +109,18 @@ class Scheduler:
 
         A request whose block may be ending would have to skip that step, so it is better to wait, unless its
         next prefill would queue anyway. Among many block-causal requests some block is always ending, so
-        those do skip a step when enough others can decode.
+        those do skip a step when enough others can decode. One with a grammar never goes ahead, and skips
+        every other step unless such requests are the majority.
         """
         if self.kv.needs_victim:
             return False  # the step in flight may free the pages that are lacking
         if self.batcher.backlogged:
             return True
+        self._speculator.plan(self._running.values(), len(self.batcher) > 0)
         ready = list(filter(self._wants_decode, self._running.values()))
-        if len(ready) == len(self._running):
+        if not (waiting := len(self._running) - len(ready)):
+            return True
+        if waiting <= len(ready) and waiting == sum(map(_awaits_grammar, self._running.values())):
             return True
         causal = [seq.footprint.decode_rows for seq in ready if seq.prefix is not None]
         return len(causal) >= ENOUGH_DECODES or sum(causal) >= self._decode_rows
@@ -138,30 +136,20 @@ class Scheduler:
         if not passes:
             return None
         self._steps.append(passes)
-        by_slot, new, hand_offs, new_pages = {}, [], [], []
-        for seq, pass_ in passes:
-            assert seq.slot is not None
-            by_slot[seq.slot], table = pass_, seq.table
-            if seq.is_new:
-                seq.is_new, seq.unsent = False, None
-                new.append(_new_sequence(seq, seq.slot))
-            elif seq.unsent:
-                (first, first_window), seq.unsent = seq.unsent, None
-                new_pages.append(NewPages(seq.slot, table.pages[first:], table.window_pages[first_window:]))
-            if seq.hand_off and pass_.candidates:
-                written = self._capacity.pages_for(pass_.keys)
-                pages, window_pages = table.pages[:written], table.window_pages[:written]
-                hand_offs.append(KVTransfer(seq.request, seq.attempt, pages, None, window_pages))
-        return Step(by_slot, new, [seq.request for seq, _ in passes], hand_offs, new_pages)
+        return build_step(passes, self._capacity, self._speculator, len(self.sequences))
 
     def finish(self, result: StepResult) -> list[Passed]:
         """Apply the result of the oldest step in flight, and return the reports for the Router."""
-        tokens, scores, failures, predictions = result
+        tokens, scores, failures, predictions, verified = result
         reports = []
         end = 0
         for seq, pass_ in self._steps.popleft():
-            slot, start, end = seq.slot, end, end + len(pass_.candidates)
+            slot = seq.slot
             assert slot is not None
+            if pass_.branches:
+                reports += self._end_branches(seq, pass_, verified[slot])
+                continue
+            start, end = end, end + len(pass_.candidates)
             if slot in predictions:
                 reports += self._end_query(seq, pass_, predictions[slot])
             elif start < end and tokens[start] == NOT_FINITE:
@@ -174,20 +162,7 @@ class Scheduler:
 
     def describe(self, step: Step, reports: Sequence[Passed], seconds: float, ended_at: float) -> Stepped:
         """The statistics of a step, given the reports that `finish` has just returned for it."""
-        prefills, prefill_rows, decode_rows = [], 0, 0
-        for request, pass_ in zip(step.requests, step.passes.values(), strict=True):
-            if pass_.prefill:
-                prefills.append(request)
-                prefill_rows += len(pass_.rows)
-            else:
-                decode_rows += len(pass_.rows)
-        prefilled = set(prefills)
-        decodes = [report.request for report in reports if report.request not in prefilled]
-        tokens = sum(len(report.tokens) if report.final is None else report.final for report in reports)
-        deficit, waiting = self.batcher.deficit, len(self.batcher)
-        return Stepped(
-            seconds, prefills, decodes, prefill_rows, decode_rows, tokens, deficit, waiting, ended_at
-        )
+        return describe_step(step, reports, seconds, ended_at, self.batcher.deficit, len(self.batcher))
 
     def admit(self, decode_rows: int) -> list[tuple[WorkerSequence, Pass]]:
         """Begin the waiting prefills that fit in a step beside `decode_rows` rows of decodes."""
@@ -223,13 +198,34 @@ class Scheduler:
         """
         if not self._land(seq, pass_):
             return None
-        state = seq.state
         offsets = [offset for offset, token in zip(pass_.candidates, result, strict=True) if token >= 0]
         tokens = [token for token in result if token >= 0]
+        seq.pace = next_pace(seq.pace, len(tokens))
+        seq.misses += seq.misses > 0
+        return self._commit(seq, pass_, offsets, tokens)
+
+    def _end_branches(self, seq: WorkerSequence, pass_: Pass, verified: Verified | None) -> list[Passed]:
+        """`end_pass` for each pass that a speculative forward made, until the request ends or leaves."""
+        if verified is None:
+            return self._fail_pass(seq, pass_)
+        if not self._land(seq, pass_):
+            return []
+        seq.pace = next_pace(seq.pace, sum([len(tokens) for _, tokens in verified]))
+        seq.misses = 0 if len(verified) > 1 else seq.misses + 1
+        reports: list[Passed] = []
+        for positions, tokens in verified:
+            if not seq.released:
+                reports.append(
+                    self._commit(seq, pass_, [at - len(seq.state.prompt) for at in positions], tokens)
+                )
+                reports[-1].speculated = len(reports) > 1
+        return reports
+
+    def _commit(self, seq: WorkerSequence, pass_: Pass, offsets: list[int], tokens: list[int]) -> Passed:
+        state = seq.state
         block_ended = state.commit(offsets, tokens)
         refresh_is_next = is_refresh(state, state.passes)
         turn_ended = block_ended or (refresh_is_next and policy_of(state).decodes)
-        seq.pace = next_pace(seq.pace, len(tokens))
         left = not seq.hand_off and turn_ended and not self._stays(seq)
         if left:
             self._release(seq)
@@ -255,11 +251,14 @@ class Scheduler:
     def _begin_decodes(self) -> list[tuple[WorkerSequence, Pass]]:
         """Begin as many of the ready decodes as fit a step. Those that are left out go first in the next."""
         passes: list[tuple[WorkerSequence, Pass]] = []
-        room = self._decode_rows
+        speculator = self._speculator
+        speculator.plan(self._running.values(), len(self.batcher) > 0)
+        room, scratch = self._decode_rows, speculator.limits.rows
         for seq in filter(self._wants_decode, self._running.values()):
-            upcoming = self._upcoming(seq)
+            upcoming = speculator.next_pass(seq) if seq.request in speculator.planned else self._upcoming(seq)
             room -= len(upcoming.rows)
-            if room < 0 and passes:
+            scratch -= len(upcoming.rows) if upcoming.branches else 0
+            if (room < 0 or scratch < 0) and passes:
                 for begun, _ in passes:
                     self._running[begun.request] = self._running.pop(begun.request)
                 break
@@ -338,6 +337,8 @@ class Scheduler:
             return seq.method.pass_ahead() is not None
         if state.decoding.grammar is not None:
             return False  # its next pass needs the tokens that the grammar accepts, on the host
+        if seq.awaited[0].branches or seq.request in self._speculator.planned:
+            return self._speculator.can_follow(seq)
         expected = seq.pace if state.decoding.steps is None else seq.awaited[0].commit.fewest
         masks = len(state.masked_offsets())
         return outlasts_pass(masks, expected) and not is_refresh(state, state.passes + 1)
@@ -385,8 +386,5 @@ class Scheduler:
             self.kv.free(seq)
 
 
-def _new_sequence(seq: WorkerSequence, slot: int) -> NewSequence:
-    """It has copies of the lists that change."""
-    state, pages, window_pages = seq.state, seq.table.pages.copy(), seq.table.window_pages.copy()
-    canvas = state.canvas.copy()
-    return NewSequence(slot, pages, state.decoding, state.prompt, canvas, state.settled, window_pages)
+def _awaits_grammar(seq: WorkerSequence) -> bool:
+    return bool(seq.awaited) and seq.state.decoding.grammar is not None

@@ -8,8 +8,19 @@ from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import Footprint
 from sangam.core.scheduling.page_table import PageTable
 from sangam.core.scheduling.prefixes import Prefix
+from sangam.core.step import NewSequence
 
 FIRST_PACE = 1.0
+_PACE_DECAY = 0.9
+
+
+def next_pace(pace: float, committed: int) -> float:
+    return max(committed, pace * _PACE_DECAY)
+
+
+def outlasts_pass(masks: int, expected_commits: float) -> bool:
+    """Whether a block with `masks` masks seems sure to need another pass after the one in flight."""
+    return masks >= expected_commits + 1
 
 
 @dataclass(slots=True, eq=False)
@@ -34,3 +45,10 @@ class WorkerSequence:
     awaited: list[Pass] = field(default_factory=list)  # those of them whose tokens are still wanted
     released: bool = False  # its slot and pages are freed once no pass is in flight
     pace: float = FIRST_PACE  # estimates the most tokens that its next pass will commit: a decaying maximum
+    misses: int = 0  # its forwards since a guess was right, counted from its first branches
+
+    def as_new(self, slot: int) -> NewSequence:
+        """It has copies of the lists that change."""
+        state, pages, window_pages = self.state, self.table.pages.copy(), self.table.window_pages.copy()
+        canvas = state.canvas.copy()
+        return NewSequence(slot, pages, state.decoding, state.prompt, canvas, state.settled, window_pages)

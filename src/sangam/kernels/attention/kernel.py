@@ -52,6 +52,7 @@ def attend(
     page_table: tl.tensor,
     tiles: tl.tensor,
     limits: tl.tensor,
+    ranges: tl.tensor,
     part_outputs: tl.tensor,
     part_weights: tl.tensor,
     SCALE: tl.constexpr,
@@ -75,8 +76,8 @@ def attend(
     takes VALUES of the values' columns. If those are not all, it reads them through `sliced_pool`.
 
     The grid is (any, KV_HEADS, HEAD // VALUES), so that a graph can be replayed for any number of tiles.
-    SCALE is for base-2 exponentials. `limits` is that of `AttentionWork`. With BESIDE, nothing has cleared
-    the L1 cache since the inputs were written, so they are read past it.
+    SCALE is for base-2 exponentials. `limits` and `ranges` are those of `AttentionWork`. With BESIDE,
+    nothing has cleared the L1 cache since the inputs were written, so they are read past it.
     """
     kv_head = tl.program_id(1)
     column = tl.program_id(2) * VALUES if VALUES < HEAD else 0
@@ -110,9 +111,19 @@ def attend(
             # A row may see none of a part's keys. That part then weighs nothing, and must not give NaN.
             peak = tl.full([ROWS], -1e29, tl.float32)
             total = tl.full([ROWS], 1.0, tl.float32)
-        for first in range(first_key // KEYS * KEYS if SLIDING else first_key, end_key, KEYS):
+        stop, last_key = end_key, end_key
+        if ranges is not None:
+            # After its cached keys, a tile's first part goes on to the scratch keys of its rows.
+            own = ranges + (tl.load(tile) + tl.minimum(packed, tl.load(tile + 2) - 1) // GROUP) * 3
+            resume, own_first, own_end = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+            all_resume, last_key = tl.max(resume), tl.max(own_end)
+            cached_stop = first_key + tl.cdiv(end_key - first_key, KEYS) * KEYS
+            jump = tl.min(own_first) // KEYS * KEYS - cached_stop
+            stop = tl.where(first_key == 0, last_key - jump, end_key)
+        for step in range(first_key // KEYS * KEYS if SLIDING else first_key, stop, KEYS):
+            first = step if ranges is None else tl.where(step < cached_stop, step, step + jump)
             key = _load_keys(
-                pool, key_rows + kv_head * PAGE, pages, first, first_key, end_key, 0,
+                pool, key_rows + kv_head * PAGE, pages, first, first_key, last_key, 0,
                 KV_HEADS, HEAD, PAGE, KEYS, HEAD, TMA,
             )  # fmt: skip
             scores = tl.dot(query, key.T, input_precision="ieee")
@@ -120,6 +131,12 @@ def attend(
                 if (first < all_see_from) | (first + KEYS > seen_by_all):
                     at = (first + tl.arange(0, KEYS))[None, :]
                     scores = tl.where((at >= oldest[:, None]) & (at < limit[:, None]), scores, -float("inf"))
+            elif ranges is not None:
+                if (first + KEYS > seen_by_all) & ((first < all_resume) | (first + KEYS > end_key)):
+                    at = (first + tl.arange(0, KEYS))[None, :]
+                    visible = (at < limit[:, None]) | ((at >= resume[:, None]) & (at < end_key))
+                    visible = visible | ((at >= own_first[:, None]) & (at < own_end[:, None]))
+                    scores = tl.where(visible, scores, -float("inf"))
             elif limits is not None:
                 if first + KEYS > seen_by_all:
                     visible = (first + tl.arange(0, KEYS))[None, :] < limit[:, None]
@@ -131,7 +148,7 @@ def attend(
             decay = tl.exp2(peak - new_peak)
             total = total * decay + tl.sum(weights, 1)
             value = _load_keys(
-                value_pool, value_rows + kv_head * PAGE, pages, first, first_key, end_key, column,
+                value_pool, value_rows + kv_head * PAGE, pages, first, first_key, last_key, column,
                 KV_HEADS, HEAD, PAGE, KEYS, VALUES, TMA,
             )  # fmt: skip
             mixed = tl.dot(weights.to(query.dtype), value, mixed * decay[:, None], input_precision="ieee")

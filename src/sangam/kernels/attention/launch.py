@@ -81,16 +81,17 @@ class TiledAttention(PlainAttention):
         kv_heads, page_size, head_size = kv.pool.shape[3:]
         merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
         fits_gluon = kv.pool.itemsize == 2 and page_size >= tiling.wide.keys and head_size in (128, 256)
-        gluon = early and _HAS_GLUON and fits_gluon and tiling.most_wide(rows) > 0
+        has_wide = tiling.most_wide(rows) > 0 and work.ranges is None
+        gluon = early and _HAS_GLUON and fits_gluon and has_wide
         if gluon:
             self._attend_on_hopper(queries, wide, work.limits, kv, layer, out)
-        elif tiling.most_wide(rows):
+        elif has_wide:
             programs = rows * tiling.group // tiling.wide.rows + 4
-            self._attend(queries, wide, work.limits, programs, kv, layer, out, narrow=False)
+            self._attend(queries, wide, work, programs, kv, layer, out, narrow=False)
         # With the usual block length each tile gets a program, so the GPU balances them. Otherwise they loop.
         usual_tiles = rows // USUAL_BLOCK * triton.cdiv(USUAL_BLOCK * tiling.group, tiling.narrow.rows)
         programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts) if head_size <= 128 else tiling.parts
-        self._attend(queries, narrow, work.limits, programs, kv, layer, out, narrow=True, beside=gluon)
+        self._attend(queries, narrow, work, programs, kv, layer, out, narrow=True, beside=gluon)
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
         merged_rows = 4 if head_size <= 256 else 2
         kernel.merge[programs, kv_heads, tiling.narrow.rows // merged_rows](
@@ -103,7 +104,7 @@ class TiledAttention(PlainAttention):
         self,
         queries: Tensor,
         tiles: Tensor,
-        limits: Tensor | None,
+        work: AttentionWork,
         programs: int,
         kv: PagedKV,
         layer: int,
@@ -122,8 +123,8 @@ class TiledAttention(PlainAttention):
             pool = TensorDescriptor.from_tensor(pool, [shape.keys, head_size])
         kernel.attend[programs, kv_heads, shape.slices](
             queries, queries.stride(0), out, pool, sliced, *_first_rows(kv, layer), kv.page_table, tiles,
-            limits, self._part_outputs, self._part_weights, self._scale, kv.page_table.shape[1],
-            kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys,
+            work.limits, work.ranges, self._part_outputs, self._part_weights, self._scale,
+            kv.page_table.shape[1], kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys,
             values, self.shape.window > 0, tma, narrow, beside, early,
             num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True, launch_pdl=early,
         )  # fmt: skip

@@ -37,6 +37,11 @@ def attention(
         if span.rows == 0:
             continue
         rows = slice(span.first_row, span.first_row + span.rows)
+        if work.ranges is not None and work.limits is not None:
+            out[rows] = _attend_in_ranges(
+                queries[rows], span, work.limits[rows], work.ranges[rows], kv, layer
+            )
+            continue
         limits = torch.tensor([span.keys]) if work.limits is None else work.limits[rows].cpu()
         firsts = (limits - span.reach(window)).clamp(min=0).expand(span.rows)
         limits = limits.clamp(max=span.keys).expand(span.rows)
@@ -70,11 +75,30 @@ def _attend(queries: Tensor, cached: Tensor, firsts: Tensor, limits: Tensor, sca
     """Each row attends to the `cached` keys from its first up to its limit."""
     begin, end = int(firsts.min()), int(limits.max())
     key, value = cached[:, :, :, begin:end]
-    query = queries.unflatten(1, (-1, key.shape[-1])).transpose(0, 1)[None]
     seen = None
     if int(firsts.max()) > begin or int(limits.min()) < end:
         positions = torch.arange(begin, end)
-        seen = ((firsts[:, None] <= positions) & (positions < limits[:, None])).to(query.device)
+        seen = ((firsts[:, None] <= positions) & (positions < limits[:, None])).to(queries.device)
+    return _mix(queries, key, value, seen, scale)
+
+
+def _attend_in_ranges(
+    queries: Tensor, span: Span, limits: Tensor, ranges: Tensor, kv: PagedKV, layer: int
+) -> Tensor:
+    """Only keys that some row sees are read, since the others may never have been written."""
+    resume, first, end = ranges[:, :, None].unbind(1)
+    at = torch.cat((torch.arange(span.keys), torch.arange(int(first.min()), int(end.max())))).to(
+        limits.device
+    )
+    seen = (at < limits[:, None]) | ((resume <= at) & (at < span.keys)) | ((first <= at) & (at < end))
+    at, seen = at[seen.any(0)], seen[:, seen.any(0)]
+    cached = kv.pool[layer][:, kv.page_table[span.slot, at // kv.page_size], :, at % kv.page_size]
+    key, value = cached.permute(1, 2, 0, 3)[:, None]
+    return _mix(queries, key, value, seen, None)
+
+
+def _mix(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float | None) -> Tensor:
+    query = queries.unflatten(1, (-1, key.shape[-1])).transpose(0, 1)[None]
     if key.sum().isnan() or query.sum().isnan():
         mixed = _attend_despite_nan(query, key, value, seen, scale)
     else:

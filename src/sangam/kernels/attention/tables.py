@@ -54,3 +54,6 @@ class AttentionWork:
     spans: list[Span]  # on the host, for the reference
     tiles: Tensor  # the same on the device, as `Kernels.fill_attention_table` laid it out
     limits: Tensor | None = None  # for a block-causal model, how many of its span's keys each row sees
+    # For speculation's branches, [rows, 3]. Beside those below its limit, a row sees its span's keys from the
+    # first number on, and the keys from the second up to the third, which are in scratch pages.
+    ranges: Tensor | None = None

@@ -318,6 +318,18 @@ def _open_confidence(
 
 
 @triton.jit
+def count_to_commit(
+    count: tl.tensor, factor: tl.tensor, masks: tl.tensor, confident: tl.tensor, first_failing: tl.tensor
+) -> tl.tensor:
+    """Of a pass's `masks`, `confident` reach its threshold, and `first_failing` is first below its bar."""
+    fewest = tl.load(count + 2)
+    spread = (tl.load(count + 3) - fewest + 1).to(tl.uint32)
+    drawn = fewest + (_mix(tl.load(count + 4) ^ tl.load(count + 5)) % spread).to(tl.int32)
+    by_factor = tl.where(first_failing < masks, first_failing - 1, masks)
+    return tl.minimum(tl.where(factor > 0, by_factor, tl.maximum(drawn, confident)), masks)
+
+
+@triton.jit
 def commit(
     tokens: tl.tensor,
     token_index: tl.tensor,
@@ -356,11 +368,7 @@ def commit(
         first_failing = tl.minimum(first_failing, tl.min(tl.where(fails, place, 2**30)))
         tl.store(out + rows, place, rows < end)
 
-    fewest = tl.load(count + 2)
-    spread = (tl.load(count + 3) - fewest + 1).to(tl.uint32)
-    drawn = fewest + (_mix(tl.load(count + 4) ^ tl.load(count + 5)) % spread).to(tl.int32)
-    by_factor = tl.where(first_failing < masks, first_failing - 1, masks)
-    chosen = tl.minimum(tl.where(factor > 0, by_factor, tl.maximum(drawn, confident)), masks)
+    chosen = count_to_commit(count, factor, masks, confident, first_failing)
 
     tl.debug_barrier()
     for start in range(first, end, BLOCK):

@@ -1,0 +1,150 @@
+"""Decides which decodes run as `Branches`, and with how many guesses."""
+
+import random
+from collections.abc import Collection
+
+from sangam.core.request.branches import DUMMY_GUESSES, SMALL_BLOCK, WIDEST_BLOCK, Branches
+from sangam.core.request.passes import Pass, PassBuilder
+from sangam.core.request.policies import keys_in_block, opens_from_block_before
+from sangam.core.request.rules import Commit, commit_rule
+from sangam.core.request.state import RequestState
+from sangam.core.scheduling.capacity import GuessLimits
+from sangam.core.scheduling.kv_manager import KVManager
+from sangam.core.scheduling.sequence import WorkerSequence, outlasts_pass
+
+_MOST_AUTO_GUESSES = 7
+_GUESSES_FOR_BEYOND = 3  # with fewer, guesses within the block save more for their rows
+_REACH = 4  # in blocks: the forward in flight can finish two, and the next one runs two
+# After so many misses in a row, `auto` guesses in only the first few of every so many forwards.
+_PATIENCE, _PROBES, _PERIOD = 12, 3, 32
+
+
+class Speculator:
+    def __init__(self, limits: GuessLimits, builder: PassBuilder, kv: KVManager) -> None:
+        self.limits = limits
+        self.planned: dict[int, int] = {}  # by request, the guesses of those that are to run as branches
+        self._builder, self._kv = builder, kv
+        self._random = random.Random(0)
+
+    def plan(self, running: Collection[WorkerSequence], prefills_wait: bool) -> None:
+        """Choose the branches of the next step.
+
+        They take a forward of their own, so `auto` makes them only if the step needs no other.
+        """
+        if not self.limits.rows:
+            return
+        if self.limits.guesses is None:
+            self.planned = {} if prefills_wait else self._share_free_rows(running)
+        else:
+            self.planned = {seq.request: self.limits.guesses for seq in running if self._can_branch(seq)}
+
+    def wants_predictions(self, seq: WorkerSequence, pass_: Pass, requests: int) -> bool:
+        """Whether to keep what a prefill predicts, because the next pass will probably guess from it."""
+        limits, decoding = self.limits, seq.state.decoding
+        light = 2 * requests * decoding.block_length <= limits.free_rows
+        if limits.only_ahead or seq.hand_off or not pass_.candidates or not (light or limits.guesses):
+            return False
+        return _is_exact(seq.state)
+
+    def can_follow(self, seq: WorkerSequence) -> bool:
+        """Whether to schedule branches before the result of the request's pass in flight is known."""
+        if seq.request not in self.planned:
+            return False  # an ordinary pass needs to know its number and its block
+        state = seq.state
+        masks = sum(token < 0 for token in state.canvas[state.settled : state.block_offsets.stop])
+        expected = max(seq.pace, seq.awaited[0].commit.fewest)
+        return outlasts_pass(masks + self._end(seq) - _block_end(state), expected)
+
+    def next_pass(self, seq: WorkerSequence) -> Pass:
+        """The planned branches of a request."""
+        state, after = seq.state, seq.awaited[0] if seq.awaited else None
+        earlier = after.branches if after else None
+        first = self._builder.next_pass(state, None if earlier else after)
+        width, end, crosses = _width(state), self._end(seq), self._crosses(state)
+        before = crosses or (len(first.rows) > width and after is None)
+        guesses = min(self.planned[seq.request], self.limits.rows // width - 1 - before - crosses)
+        beyond = crosses and guesses >= _GUESSES_FOR_BEYOND
+        assumed = 0
+        if self.limits.acceptance is not None and guesses:
+            assumed = 1 + (self._random.random() < self.limits.acceptance)
+        passes = 1 + guesses + (1 + earlier.guesses if earlier else 0)
+        commits = self._commits(state, first, passes, after.commit.fewest if after and not earlier else 0)
+        start, keys = _block_end(state) - width, max(first.keys, end)
+        shape = before, 1 + guesses - beyond, beyond
+        branches = Branches(start, end, width, keys, first.number, commits, bool(earlier), *shape, assumed)
+        rows = [*range(start, start + width)] * (branches.rows // width)
+        candidates = [*range(state.settled, end - len(state.prompt))]
+        return Pass(first.number, False, rows, keys, candidates, first.commit, branches=branches)
+
+    def _share_free_rows(self, running: Collection[WorkerSequence]) -> dict[int, int]:
+        limits, guessing = self.limits, []
+        room, cost = float(limits.free_rows), 0.0
+        lone_dummy = limits.acceptance is not None and len(running) == 1
+        for seq in running:
+            state = seq.state
+            room -= (width := _width(state)) * (1 + self._crosses(state))
+            full = room < 0 or width * len(running) > limits.free_rows  # the latter is known at the first
+            if (full and not lone_dummy) or not self._can_branch(seq):
+                return {}
+            if seq.misses < _PATIENCE or seq.misses % _PERIOD < _PROBES or limits.acceptance is not None:
+                guessing.append(seq)
+                cost += width * (1 + _block_end(state) / limits.keys_per_row)
+        blocks = int(room / cost) if guessing and not limits.only_ahead else 0
+        planned = dict.fromkeys((seq.request for seq in running), 0)
+        for seq in guessing:
+            guesses = blocks - (self._crosses(seq.state) and blocks >= _GUESSES_FOR_BEYOND)
+            if limits.acceptance is not None:
+                guesses = DUMMY_GUESSES if lone_dummy or guesses >= DUMMY_GUESSES else 0
+            planned[seq.request] = min(guesses, _MOST_AUTO_GUESSES)
+        return planned if any(planned.values()) or any(self._crosses(seq.state) for seq in running) else {}
+
+    def _can_branch(self, seq: WorkerSequence) -> bool:
+        state = seq.state
+        block_pass = state.passes + len(seq.awaited) - state.block_first_pass
+        if not _is_exact(state) or opens_from_block_before(state, block_pass, self._builder.shifted):
+            return False
+        return 3 * _width(state) <= self.limits.rows
+
+    def _crosses(self, state: RequestState) -> bool:
+        """Whether its branches can go on into the next block. Its first pass must be like any other."""
+        decoding = state.decoding
+        small = decoding.causal and decoding.block_length <= SMALL_BLOCK
+        return small and decoding.steps is None and not self._builder.shifted
+
+    def _end(self, seq: WorkerSequence) -> int:
+        """The position up to which its next branches may commit. It takes pages for that, if it can."""
+        state, decoding = seq.state, seq.state.decoding
+        if not self._crosses(state):
+            return _block_end(state)
+        end = keys_in_block(state, state.block + min(_REACH, state.blocks_left) - 1)
+        return min(end, self._kv.grow_early(seq, end)) // decoding.block_length * decoding.block_length
+
+    def _commits(self, state: RequestState, first: Pass, passes: int, in_flight: int) -> list[Commit]:
+        """The rules of so many passes from `first` on. Before it, `in_flight` masks are being committed."""
+        decoding = state.decoding
+        if decoding.steps is None or self._builder.forced_commits:
+            draws = decoding.temperature > 0 or first.commit.most > first.commit.fewest
+            return [first.commit] * (passes if draws else 1)
+        commits, masks = [], len(first.candidates) - in_flight
+        for number in range(first.number, first.number + passes):
+            commits.append(commit_rule(decoding, state.block, number - state.block_first_pass, masks))
+            masks = max(masks - commits[-1].fewest, 0)
+        return commits
+
+
+def _is_exact(state: RequestState) -> bool:
+    """Whether a pass depends on nothing that changes but its own block, and the device alone decides it."""
+    decoding = state.decoding
+    if decoding.method != "unmask" or not (decoding.causal or decoding.cache == "dual"):
+        return False
+    if decoding.grammar is not None or decoding.watches_logits or decoding.edits_logits(state.settled):
+        return False
+    return _width(state) <= WIDEST_BLOCK and not (decoding.causal and _block_end(state) % _width(state))
+
+
+def _width(state: RequestState) -> int:
+    return state.decoding.block_length if state.decoding.causal else len(state.block_offsets)
+
+
+def _block_end(state: RequestState) -> int:
+    return len(state.prompt) + state.block_offsets.stop
