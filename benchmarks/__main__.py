@@ -12,9 +12,11 @@ from benchmarks.shapes import SHAPES
 
 THROUGH_A_SERVER = ("defaults", "lossy", "curve", "uneven", "other_pair", "small_card")
 ON_THEIR_OWN = {
+    "families": [],
     "steps": [],
     "attention": [],
     "experts": [],
+    "packed": [],
     "lora": [],
     "roofline": [],
     "small_on_cpu": [],

@@ -22,9 +22,9 @@ def random_prompt():
     return random.choices(range(1000, 100_000), k=random.randint(768, 831))
 
 
-async def tokens_per_s(url, clients, fields):
+async def tokens_per_s(url, clients):
     async def ask(client):
-        body = {"prompt": random_prompt(), "max_tokens": MAX_TOKENS, "ignore_eos": True} | fields
+        body = {"prompt": random_prompt(), "max_tokens": MAX_TOKENS, "ignore_eos": True}
         response = await client.post("/v1/completions", json=body)
         return response.raise_for_status().json()["usage"]
 
@@ -36,15 +36,12 @@ async def tokens_per_s(url, clients, fields):
     return sum(usage["completion_tokens"] for usage in usages) / seconds, usages[0]["forward_passes"]
 
 
-def measure(server, clients, **fields):
+def measure(server, clients, notes=()):
     """After a warm-up; the median of 5 runs for one client."""
-    runs = [asyncio.run(tokens_per_s(server.url, clients, fields)) for _ in range(6 if clients == 1 else 2)]
+    runs = [asyncio.run(tokens_per_s(server.url, clients)) for _ in range(6 if clients == 1 else 2)]
     rate, passes = statistics.median(rate for rate, _ in runs[1:]), runs[-1][1]
-    print(
-        f"  {clients:3} clients: {rate:7,.0f} tokens/s; a reply took {passes} passes",
-        *fields.values(),
-        flush=True,
-    )
+    notes = "; ".join([f"a reply took {passes} passes", *notes])
+    print(f"  {clients:3} clients: {rate:7,.0f} tokens/s ({notes})", flush=True)
 
 
 def serve(model, *flags, card_gb=None):

@@ -45,8 +45,9 @@ class Worker:
             method=ModelMethod.of(checkpoint),
         )
         methods = Methods(forced_commits=forced, draft_adapter=checkpoint.draft_adapter)
-        scheduler = Scheduler(self.loaded.capacity, PassBuilder(spec.shifted, forced), methods=methods)
-        loop = WorkerLoop(scheduler, self.loaded.runner, NoTransfers(), len, True)
+        builder, loaded = PassBuilder(spec.shifted, forced), self.loaded
+        scheduler = Scheduler(loaded.capacity, builder, methods=methods, guess_limits=loaded.guess_limits)
+        loop = WorkerLoop(scheduler, loaded.runner, NoTransfers(), len, True)
         loop.commands.put(Keep("all"))
         for request in range(clients):
             prompt = random_prompt()

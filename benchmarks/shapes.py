@@ -30,14 +30,14 @@ SHAPES = {
         CONFIGS / "llada-8b-instruct",
         "sharegpt",
         baseline={"saturate": 1.30, "open": 5.76, "single": 1.87},
-        target={"saturate": 1.65, "open": 3.0, "single": 1.2, "fp8": 2.4, "all lossy": 4.4},
+        target={"saturate": 1.77, "open": 3.0, "single": 1.2, "fp8": 2.8, "all lossy": 4.4},
         limit={"saturate": 2.04, "single": 1.0},
     ),
     "dream": Shape(
         CONFIGS / "dream-7b-instruct",
         "arxiv",
         baseline={"saturate": 1.59, "open": 4.11, "single": 1.89},
-        target={"saturate": 2.0, "open": 2.1, "single": 1.2, "fp8": 3.0, "all lossy": 6.0},
+        target={"saturate": 2.14, "open": 2.1, "single": 1.2, "fp8": 3.5, "all lossy": 6.0},
         limit={"saturate": 2.33, "single": 0.95},
     ),
 }

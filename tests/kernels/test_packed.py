@@ -117,7 +117,7 @@ def test_uneven_sizes(scheme, rows, inputs, dtype, epilogue):
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
 def test_real_sizes(scheme, hopper):
     kernels, codes = fused(hopper=hopper), random_codes(scheme, 4096, 3584)
-    for rows, epilogue in (4, "silu"), (32, "add"), (100, "store"), (1100, "gelu"):
+    for rows, epilogue in (4, "silu"), (13, "add"), (32, "add"), (100, "store"), (1100, "gelu"):
         assert_like_the_dequantized_product(kernels, codes, rows, HALF, epilogue)
     assert_like_the_dequantized_product(kernels, codes, 7, torch.float16, "store")
 

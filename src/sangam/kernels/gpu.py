@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import triton
+
+_TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
+
 
 @dataclass(frozen=True)
 class GPU:
@@ -12,3 +16,8 @@ class GPU:
     @property
     def native_hopper(self) -> bool:
         return self.hopper and not self.interpreted
+
+    @property
+    def has_gluon(self) -> bool:
+        """Gluon is experimental and changes between versions; our kernels are known to compile on these."""
+        return (3, 6) <= _TRITON_VERSION <= (3, 9) and not self.interpreted

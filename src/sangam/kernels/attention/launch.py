@@ -19,9 +19,6 @@ from sangam.kernels.attention.tiling import USUAL_PARTS, TileShape, Tiling
 from sangam.kernels.gpu import GPU
 
 _RING_SLOTS = 5
-_TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
-# Gluon is experimental and changes between versions; the kernel is known to compile on these.
-_HAS_GLUON = (3, 6) <= _TRITON_VERSION <= (3, 9)
 
 
 def choose_tiling(shape: AttentionShape, dtype: torch.dtype, gpu: GPU) -> Tiling:
@@ -82,7 +79,7 @@ class TiledAttention(PlainAttention):
         merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
         fits_gluon = kv.pool.itemsize == 2 and page_size >= tiling.wide.keys and head_size in (128, 256)
         has_wide = tiling.most_wide(rows) > 0 and work.ranges is None
-        gluon = early and _HAS_GLUON and fits_gluon and has_wide
+        gluon = early and self._gpu.has_gluon and fits_gluon and has_wide
         if gluon:
             self._attend_on_hopper(queries, wide, work.limits, kv, layer, out)
         elif has_wide:

@@ -15,6 +15,12 @@ _RECORD = tl.constexpr(TILE_RECORD)
 
 
 @triton.jit
+def _word(VALUE: tl.constexpr) -> tl.tensor:
+    """A scalar, which suits tensors of any layout."""
+    return tl.cast(VALUE, tl.uint16)
+
+
+@triton.jit
 def _move(
     words: tl.tensor, RIGHT: tl.constexpr, MASK: tl.constexpr, into: tl.tensor, NATIVE: tl.constexpr
 ) -> tl.tensor:
@@ -23,7 +29,7 @@ def _move(
         return tl.inline_asm_elementwise(
             "{ .reg .b32 moved; shf.r.wrap.b32 moved, $1, $1, $2; lop3.b32 $0, moved, $3, $4, 0xEA; }",
             "=r,r,r,r,r",
-            [words, tl.full((1, 1), RIGHT % 32, tl.uint16), tl.full((1, 1), MASK, tl.uint16), into],
+            [words, _word(RIGHT % 32), _word(MASK), into],
             tl.uint16,
             is_pure=True,
             pack=2,
@@ -45,7 +51,7 @@ def _decode(
     MANTISSA: tl.constexpr = HALF.fp_mantissa_width
     BIAS: tl.constexpr = HALF.exponent_bias
     if KIND == "int4" or KIND == "int8":
-        ones = tl.full((1, 1), (BIAS + MANTISSA) << MANTISSA, tl.uint16)  # its last bit is worth 1
+        ones = _word((BIAS + MANTISSA) << MANTISSA)  # its last bit is worth 1
         low_zeros = (zeros if KIND == "int4" else zeros & 15) | ones
         values = _move(words, AT, 15, ones, NATIVE).to(HALF, bitcast=True) - low_zeros.to(HALF, bitcast=True)
         if KIND == "int8":  # by halves, since bfloat16 has only 7 bits to move them into
@@ -56,35 +62,54 @@ def _decode(
     else:
         SIGN: tl.constexpr = 3 if KIND == "fp4" else 7
         LEFT: tl.constexpr = MANTISSA - (1 if KIND == "fp4" else 3)
-        sign = _move(words, AT + SIGN - 15, 0x8000, tl.zeros((1, 1), tl.uint16), NATIVE)
+        sign = _move(words, AT + SIGN - 15, 0x8000, _word(0), NATIVE)
         bits = _move(words, AT - LEFT, (2**SIGN - 1) << LEFT, sign, NATIVE)
-        rebias = tl.full((1, 1), (2 * BIAS - (1 if KIND == "fp4" else 7)) << MANTISSA, tl.uint16)
+        rebias = _word((2 * BIAS - (1 if KIND == "fp4" else 7)) << MANTISSA)
         return bits.to(HALF, bitcast=True) * rebias.to(HALF, bitcast=True)
 
 
 @triton.jit
-def _scaled(
+def load_groups(
+    scales: tl.tensor, zeros: tl.tensor, at: tl.tensor, KIND: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The zero points at these offsets, and the scales if the matrix has any."""
+    zero = _word(8 if KIND == "int4" else 128) if zeros is None else tl.load(zeros + at).to(tl.uint16)
+    if scales is None:
+        return (zero,)
+    else:
+        return zero, tl.load(scales + at)
+
+
+@triton.jit
+def dequantize(
     words: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    at: tl.tensor,
+    groups: tl.tuple,
     FIELD: tl.constexpr,
     KIND: tl.constexpr,
     DTYPE: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
-    """One run's weights, without their rows' scales. Their groups' entries are at the offsets `at`."""
+    """One run's weights, without their rows' scales. `groups` is from `load_groups`."""
     BITS: tl.constexpr = 4 if KIND == "int4" or KIND == "fp4" else 8
     HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
     SCALING: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float32
-    zero = tl.full((1, 1), 2 ** (BITS - 1), tl.uint8) if zeros is None else tl.load(zeros + at)
-    weights = _decode(words, zero.to(tl.uint16), FIELD * BITS, KIND, HALF, NATIVE)
-    if scales is not None:
-        scale = tl.load(scales + at)
+    weights = _decode(words, groups[0], FIELD * BITS, KIND, HALF, NATIVE)
+    if len(groups) > 1:
+        scale = groups[1]
         if scale.dtype == tl.uint8:
             scale = _decode(scale.to(tl.uint16), None, 0, "fp8", HALF, False)
         weights = weights.to(SCALING) * scale.to(SCALING)
     return weights
+
+
+@triton.jit
+def finish(product: tl.tensor, bias: tl.tensor, columns: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """A tile of [rows, columns] with its bias and its activation."""
+    if bias is not None:
+        product += tl.load(bias + columns).to(tl.float32)[None, :]
+    if MODE == "silu" or MODE == "gelu":
+        product = activate(product, MODE)
+    return product
 
 
 @triton.jit
@@ -112,8 +137,8 @@ def unpack(
     for field in tl.static_range(FIELDS):
         depth = (chunk * FIELDS + field) * RUN
         groups = depth // GROUP if group_of is None else tl.load(group_of + depth + offsets)
-        at = groups * WIDTH + columns
-        weights = _scaled(packed, scales, zeros, at, field, KIND, out.dtype.element_ty, NATIVE) * row_scale
+        entries = load_groups(scales, zeros, groups * WIDTH + columns, KIND)
+        weights = dequantize(packed, entries, field, KIND, out.dtype.element_ty, NATIVE) * row_scale
         tl.store(out + columns * DEPTH + depth + offsets, weights, depth + offsets < DEPTH)
 
 
@@ -187,8 +212,8 @@ def multiply(
                 groups = chunk * CHUNK // GROUP + field * RUN // GROUP
             else:
                 groups = tl.load(group_of + matrix * (CHUNKS * CHUNK) + depth + offsets)[None, :]
-            at = (matrix * GROUPS + groups) * WIDTH + columns[:, None]
-            weights = _scaled(packed, scales, zeros, at, field, KIND, x.dtype.element_ty, NATIVE)
+            entries = load_groups(scales, zeros, (matrix * GROUPS + groups) * WIDTH + columns[:, None], KIND)
+            weights = dequantize(packed, entries, field, KIND, x.dtype.element_ty, NATIVE)
             if DEPTH % CHUNK:
                 rows = tl.load(x + depth, depth + offsets[:, None] < DEPTH, 0.0)
             else:
@@ -207,12 +232,9 @@ def multiply(
         for split in tl.static_range(SPLITS):  # in a fixed order, so that the result is the same every time
             product += tl.load(partials + split * (COLUMNS * ROWS), cache_modifier=".cg")
 
-    result = (product * tl.load(row_scales + matrix * WIDTH + columns)[:, None]).T
-    if bias is not None:
-        result += tl.load(bias + columns).to(tl.float32)[None, :]
+    product *= tl.load(row_scales + matrix * WIDTH + columns)[:, None]
+    result = finish(product.T, bias, columns, MODE)
     SHRINK: tl.constexpr = 2 if GATED else 1
-    if GATED:
-        result = activate(result, MODE)
     written = first_column // SHRINK + tl.arange(0, COLUMNS // SHRINK)[None, :]
     targets = out + places.to(tl.int64)[:, None] * (WIDTH // SHRINK) + written
     inside = real[:, None] & (written < WIDTH // SHRINK)

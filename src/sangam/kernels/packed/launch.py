@@ -23,6 +23,13 @@ class PackedTile(NamedTuple):
     programs: int = 0  # the depth is split until each multiprocessor has up to so many
 
 
+class NarrowTile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    fetch: int = 0
+
+
 # Keyed by the most rows of a product.
 _HOPPER_TILES = {
     16: PackedTile(16, 64, 4, 3, 8),
@@ -48,6 +55,15 @@ def choose_tile(rows: float, itemsize: int, gpu: GPU) -> PackedTile:
     return next(tile for most, tile in tiles.items() if rows <= most)
 
 
+def choose_narrow_tile(x: Tensor, weight: PackedMatrix, gpu: GPU) -> NarrowTile | None:
+    """None if the narrow kernel does not take this product."""
+    chunks, width, run = weight.words.shape
+    whole = chunks * run * 16 // weight.scheme.bits == weight.inputs and width % 32 == 0
+    if len(x) > 16 or x.itemsize > 2 or weight.group_of is not None or not whole or not gpu.has_gluon:
+        return None
+    return NarrowTile(8 if len(x) <= 8 else 16, 32, 16 if width <= 32 * gpu.processors else 8, 2)
+
+
 class PackedProduct:
     """Owns the buffers in which programs that share a tile meet."""
 
@@ -62,6 +78,9 @@ class PackedProduct:
     def run(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor, epilogue: Epilogue
     ) -> None:
+        if narrow := choose_narrow_tile(x, weight, self._gpu):
+            _launch_narrow(self._gpu, x, weight, bias, out, epilogue, narrow)
+            return
         tile = choose_tile(len(x), x.itemsize, self._gpu)
         row_tiles = cdiv(len(x), tile.rows)
         room = tile.programs * self._gpu.processors // (row_tiles * cdiv(weight.shape[0], tile.columns))
@@ -106,6 +125,24 @@ def _tensors(weight: PackedMatrix) -> list[Tensor | None]:
 
 def _group(weight: PackedMatrix) -> int:
     return weight.scheme.group if weight.scheme.group and weight.group_of is None else _ENDLESS
+
+
+def _launch_narrow(
+    gpu: GPU,
+    x: Tensor,
+    weight: PackedMatrix,
+    bias: Tensor | None,
+    out: Tensor,
+    epilogue: Epilogue,
+    tile: NarrowTile,
+) -> None:
+    from sangam.kernels.packed.narrow_kernel import multiply_narrow
+
+    multiply_narrow[weight.shape[0] // tile.columns,](
+        x, *_tensors(weight)[:-1], bias, out, len(x), *weight.shape, weight.scheme.kind, _group(weight),
+        weight.words.shape[-1], tile.rows, tile.columns, tile.fetch, epilogue, gpu.native_hopper,
+        num_warps=tile.warps, launch_pdl=gpu.native_hopper,
+    )  # fmt: skip
 
 
 def _launch(
