@@ -102,3 +102,13 @@ def test_a_lone_long_decode_has_more_parts_than_one_merge_reads_at_once():
     arguments, _ = problem(attention, [(4, 11_000, 1)], 128, HALF)
     assert arguments[1].tiles[RECORD + 7] == 10 > USUAL_PARTS
     check(attention, [(4, 11_000, 1)], 128, HALF, TOLERANCE[HALF])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [0, 4])
+def test_prefills_leave_multiprocessors_to_many_decodes(block):
+    attention = fused(dtype=HALF, hopper=True).attention_for(AttentionShape(16, 16, 128))
+    lengths = [(700, 700, block), (1100, 1100, block), *((32, 300 + 20 * at, block) for at in range(40))]
+    arguments, _ = problem(attention, lengths, 128, HALF)
+    assert 0 < arguments[1].tiles[attention.tiling.offsets(len(arguments[0]))[1] + 1] < 132
+    check(attention, lengths, 128, HALF, TOLERANCE[HALF])

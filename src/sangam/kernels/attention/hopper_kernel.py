@@ -34,6 +34,17 @@ def describe_pool(rows: Tensor, keys: int) -> TensorDescriptor:
 
 
 @gluon.jit
+def _programs(tiles: gl.tensor) -> gl.tensor:
+    """How many take part. The others end at once, and leave their multiprocessors to the narrow tiles."""
+    return gl.load(tiles + 1)
+
+
+@gluon.jit
+def _works(tiles: gl.tensor, KV_HEADS: gl.constexpr) -> gl.tensor:
+    return gl.where(gl.program_id(0) < _programs(tiles), gl.load(tiles) * KV_HEADS, 0)
+
+
+@gluon.jit
 def _locate(tiles: gl.tensor, work: gl.tensor, KV_HEADS: gl.constexpr, MASKED: gl.constexpr) -> gl.tuple:
     """The record, KV head and first packed row of a piece of work.
 
@@ -42,8 +53,8 @@ def _locate(tiles: gl.tensor, work: gl.tensor, KV_HEADS: gl.constexpr, MASKED: g
     """
     if MASKED:
         start = work - gl.program_id(0)
-        if start // gl.num_programs(0) % 2 == 1:
-            work = gl.minimum(start + gl.num_programs(0), gl.load(tiles) * KV_HEADS) - 1 - gl.program_id(0)
+        if start // _programs(tiles) % 2 == 1:
+            work = gl.minimum(start + _programs(tiles), gl.load(tiles) * KV_HEADS) - 1 - gl.program_id(0)
         tile = tiles + (work // KV_HEADS + 1) * 8
         kv_head, first = work % KV_HEADS, gl.load(tile + 1)
     else:
@@ -72,7 +83,7 @@ def _copy_kv(
     SLOTS: gl.constexpr = blocks.shape[0]
     KEYS: gl.constexpr = blocks.shape[1]
     turn = 0
-    for work in range(gl.program_id(0), gl.load(tiles) * KV_HEADS, gl.num_programs(0)):
+    for work in range(gl.program_id(0), _works(tiles, KV_HEADS), _programs(tiles)):
         tile, kv_head, _ = _locate(tiles, work, KV_HEADS, MASKED)
         pages = page_table + gl.load(tile + 3) * TABLE_WIDTH
         last = (gl.load(tile + 5) - 1) // KEYS
@@ -152,13 +163,13 @@ def _compute(
     MEMORY: gl.constexpr = gl.BlockedLayout([1, 8], [256 // HEAD, HEAD // 8], [4, 1], [1, 0])
     no_scores = gl.zeros([_GROUP_ROWS, KEYS], gl.float32, SCORES)
 
-    works = gl.load(tiles) * KV_HEADS
+    works = _works(tiles, KV_HEADS)
     if gl.program_id(0) < works:
         rows, columns, real = _rows_of(tiles, gl.program_id(0), HALF, KV_HEADS, GROUP, HEAD, MEMORY, MASKED)
         _load_async(query, queries + rows * query_stride + columns, real)
         async_copy.commit_group()
     turn = 0
-    for work in range(gl.program_id(0), works, gl.num_programs(0)):
+    for work in range(gl.program_id(0), works, _programs(tiles)):
         tile, _kv_head, first = _locate(tiles, work, KV_HEADS, MASKED)
         end_key = gl.load(tile + 5)
         last = (end_key - 1) // KEYS
@@ -212,9 +223,9 @@ def _compute(
             mixed = mixed * gl.convert_layout(decay, PER_ROW)[:, None]
             turn += 2
 
-        if work + gl.num_programs(0) < works:
+        if work + _programs(tiles) < works:
             rows, columns, real = _rows_of(
-                tiles, work + gl.num_programs(0), HALF, KV_HEADS, GROUP, HEAD, MEMORY, MASKED
+                tiles, work + _programs(tiles), HALF, KV_HEADS, GROUP, HEAD, MEMORY, MASKED
             )
             _load_async(query, queries + rows * query_stride + columns, real)
             async_copy.commit_group()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class TiledAttention(PlainAttention):
 
     def __init__(self, shape: AttentionShape, tiling: Tiling, gpu: GPU, device: torch.device) -> None:
         super().__init__(shape)
-        self.tiling = tiling
+        self.tiling = replace(tiling, processors=gpu.processors, kv_heads=shape.kv_heads)
         self._gpu = gpu
         self._scale = math.log2(math.e) * (shape.head_size**-0.5 if shape.scale is None else shape.scale)
         part_rows = tiling.parts * shape.kv_heads * tiling.narrow.rows

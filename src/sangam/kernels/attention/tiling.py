@@ -6,6 +6,7 @@ ones. When those are too few as well, their keys are split into *parts*, as in F
 then joins.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,10 +20,12 @@ from sangam.kernels.attention.tables import Span
 # A list is a header, whose first integer is the count, and then a record for each item:
 #   tile:  first row, first packed row, end of packed rows, slot, first key, end of keys, part or -1, reach
 #   merge: first row, first packed row, end of packed rows, 0, 0, 0, first part, parts
+# The second integer of the wide tiles' header is the number of multiprocessors that they get.
 RECORD = 8
 MAX_NARROW_ROWS = 64
 USUAL_PARTS = 8  # a tile gets more only if each has `_LONG_PART` keys
 _LONG_PART = 1024
+NARROW_COST = 0.7  # of a key in a narrow tile, against one in a wide tile
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Tiling:
     window: int = 0
     few: int = 0  # so few wide tiles for each KV head leave half of the GPU idle
     many_keys: int = 0  # from which those are worth replacing with narrow tiles
+    processors: int = 1
+    kv_heads: int = 1
 
     def most_wide(self, rows: int) -> int:
         spans = rows // (MAX_NARROW_ROWS + 1)
@@ -80,6 +85,18 @@ class Tiling:
         for offset, records in zip(self.offsets(rows), (merges, wide, narrow), strict=True):
             table[offset] = len(records) // RECORD
             table[offset + RECORD : offset + RECORD + len(records)] = records
+        if wide:
+            table[self.offsets(rows)[1] + 1] = self._wide_processors(wide, narrow)
+
+    def _wide_processors(self, wide: list[int], narrow: list[int]) -> int:
+        """Wide tiles are bound by arithmetic and narrow ones by memory, so they are best run side by side."""
+        if len(narrow) // RECORD < 2 * self.parts:  # too few to keep their multiprocessors evenly busy
+            return self.processors
+        own, other = (sum(records[5::RECORD]) - sum(records[4::RECORD]) for records in (wide, narrow))
+        works = len(wide) // RECORD * self.kv_heads
+        share = self.processors * own / (own + NARROW_COST * other)
+        rounds = max(int(works / share), math.ceil(works / self.processors))
+        return math.ceil(works / rounds)
 
     def _first_key(self, span: Span, row: int = 0) -> int:
         """The first key that this row of the span sees."""
