@@ -12,7 +12,7 @@ from sangam.kernels.experts.tables import Stack
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.packed.codes import AT_LOAD, Scheme
 from sangam.kernels.packed.matrix import PackedMatrix
-from sangam.models.linear import BlockedLinear, FP8Linear, Linear, PackedLinear, unquantized_linear
+from sangam.models.linear import BlockedGateUp, BlockedLinear, DenseLinear, FP8Linear, Linear, PackedLinear
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,23 @@ class WeightFormats:
     blocked: bool = False  # whether a CPU lays out plain and int8 matrices for oneDNN, where it can
     int8_terms: int = 3  # of a `BlockedInt8Matrix`
 
-    def unquantized(self, shape: tuple[int, int], like: Tensor) -> Tensor | BlockedMatrix:
+    def head(self, shape: tuple[int, int], like: Tensor) -> Tensor | BlockedMatrix:
         return self._new_blocked(None, shape, like) or like.new_empty(shape)
 
     def linear(
-        self, merged: Sequence[str], shape: tuple[int, int], like: Tensor, bias: bool = False
+        self,
+        merged: Sequence[str],
+        shape: tuple[int, int],
+        like: Tensor,
+        bias: bool = False,
+        gated: bool = False,
     ) -> Linear:
         """A layer of (outputs, inputs) for these matrices. `like` has the model's dtype and device."""
         scheme, biases = self.scheme([merged]), like.new_empty(shape[0]) if bias else None
-        if scheme is None:
-            return unquantized_linear(self.unquantized(shape, like), biases)
         if blocked := self._new_blocked(scheme, shape, like):
-            return BlockedLinear(blocked, biases)
+            return (BlockedGateUp if gated else BlockedLinear)(blocked, biases)
+        if scheme is None:
+            return DenseLinear(like.new_empty(shape), biases)
         if self._rounds_inputs(scheme, shape):
             return FP8Linear(_new_fp8(shape, like), biases)
         return PackedLinear(PackedMatrix.new(scheme, shape, self.shapes[merged[0]][1], like.device), biases)

@@ -38,7 +38,7 @@ class DenseMLP:
         activation: Activation,
     ) -> None:
         self._names, self.width, self.activation = names, width, activation
-        self.gate_up = formats.linear(names[:2], (2 * width, hidden), like)
+        self.gate_up = formats.linear(names[:2], (2 * width, hidden), like, gated=True)
         self.down = formats.linear(names[2:], (hidden, width), like)
 
     def add_to(self, out: Tensor, space: Workspace, hidden: Tensor, norm: RMSNorm | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from sangam.kernels.blocked.matrix import BlockedMatrix
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.epilogue import Epilogue, is_gated
-from sangam.kernels.matmul.reference import finish
+from sangam.kernels.matmul.reference import finish, gated
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.workspace import Workspace
@@ -73,7 +73,7 @@ class BlockedLinear(Linear):
 
     def __init__(self, weight: BlockedMatrix, bias: Tensor | None) -> None:
         super().__init__(*weight.shape, bias)
-        self.weight = weight
+        self.weight, self._rows_at_once = weight, weight.rows_at_once
 
     def target(self, rows: slice = slice(None)) -> LoadTarget:
         return self.weight[rows]
@@ -81,18 +81,34 @@ class BlockedLinear(Linear):
     def apply(
         self, space: Workspace, x: Tensor, out: Tensor, epilogue: Epilogue, norm: RMSNorm | None = None
     ) -> None:
-        if norm is not None:
-            x = space.normed(x, norm)
-        at_once = self.weight.rows_at_once
-        for start in range(0, len(x), at_once):
-            product = self.weight.multiply(x[start : start + at_once])
-            if self.bias is not None:
-                product += self.bias
-            finish(product, out[start : start + at_once], epilogue)
+        if (parts := -(-len(x) // self._rows_at_once)) > 1:
+            for rows, result in zip(x.chunk(parts), out.chunk(parts), strict=True):
+                self.apply(space, rows, result, epilogue, norm)
+            return
+        product = self.weight.multiply(x if norm is None else space.normed(x, norm))
+        self._finish(product if self.bias is None else product.add_(self.bias), out, epilogue)
+
+    def _finish(self, product: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        finish(product, out, epilogue)
 
 
-def unquantized_linear(weight: Tensor | BlockedMatrix, bias: Tensor | None = None) -> Linear:
-    return DenseLinear(weight, bias) if isinstance(weight, Tensor) else BlockedLinear(weight, bias)
+class BlockedGateUp(BlockedLinear):
+    """Its gate and up outputs alternate, as in every format, but are held as two halves, for SIMD."""
+
+    def target(self, rows: slice = slice(None)) -> LoadTarget:
+        assert rows.step == 2
+        return self.weight[rows.start * self.outputs // 2 :][: self.outputs // 2]
+
+    def _finish(self, product: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+        gate, up = product.chunk(2, 1)
+        if is_gated(epilogue):
+            gated(gate, up, epilogue, out)
+        else:
+            finish(torch.stack((gate, up), 2).flatten(1), out, epilogue)
+
+
+def head_linear(weight: Tensor | BlockedMatrix) -> Linear:
+    return DenseLinear(weight, None) if isinstance(weight, Tensor) else BlockedLinear(weight, None)
 
 
 class FP8Linear(Linear):

@@ -17,7 +17,7 @@ from sangam.kernels.backend import Kernels
 from sangam.kernels.lora.tables import AdapterTiles
 from sangam.models.collectives import RankGroup
 from sangam.models.layers import Layer
-from sangam.models.linear import unquantized_linear
+from sangam.models.linear import head_linear
 from sangam.models.lora.layers import AdaptedModel
 from sangam.models.lora.stacks import AdapterWeights
 from sangam.models.spec import ModelSpec
@@ -84,7 +84,7 @@ class Transformer:
         self.kernels = kernels
         self._weights = weights
         self.adapted = AdaptedModel(weights, adapters, max_rows) if adapters else None
-        self._head, like = unquantized_linear(weights.head), weights.like
+        self._head, like = head_linear(weights.head), weights.like
         self._space = Workspace(spec, kernels, max_rows, like, sharded=group is not None)
         self._space.buffers["unpacked"] = weights.unpacked
         self._cos_sin = rope_table(spec, max_positions).to(

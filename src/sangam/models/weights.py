@@ -59,7 +59,7 @@ class Weights:
         self.like = like = torch.empty(0, dtype=dtype, device=device)  # has the model's dtype and device
         table = spec.vocab_size, spec.hidden_size
         # DiffusionGemma also multiplies by the transpose of its head.
-        self.head = like.new_empty(table) if spec.gemma else formats.unquantized(table, like)
+        self.head = like.new_empty(table) if spec.gemma else formats.head(table, like)
         self.embedding = self.head if spec.tied_embeddings else like.new_empty(table)
         self.gemma = GemmaWeights(spec, formats, like) if spec.gemma else None
         self.layers = (

@@ -42,17 +42,17 @@ def attention(
                 queries[rows], span, work.limits[rows], work.ranges[rows], kv, layer
             )
             continue
-        limits = torch.tensor([span.keys]) if work.limits is None else work.limits[rows].cpu()
-        firsts = (limits - span.reach(window)).clamp(min=0).expand(span.rows)
-        limits = limits.clamp(max=span.keys).expand(span.rows)
-        first_page = int(firsts.min()) // kv.page_size
-        pages = kv.page_table[span.slot, first_page : math.ceil(span.keys / kv.page_size)]
-        cached = kv.pool[layer].transpose(1, 2)[:, :, pages].flatten(2, 3)[:, None]
-        origin = first_page * kv.page_size
+        ends = [span.keys] * span.rows if work.limits is None else work.limits[rows].tolist()
+        reach, size = span.reach(window), kv.page_size
+        first_page = max(min(ends) - reach, 0) // size
+        pages = kv.page_table[span.slot, first_page : math.ceil(span.keys / size)]
+        cached = kv.pool[layer].transpose(1, 2).index_select(2, pages).flatten(2, 3)[:, None]
+        firsts = [max(end - reach, 0) - first_page * size for end in ends]
+        limits = [min(end, span.keys) - first_page * size for end in ends]
         at_once = max(_MASK_SIZE // cached.shape[3], 1)
-        pieces = (queries[rows], firsts - origin, limits - origin, out[rows])
-        for query, first, limit, result in zip(*(piece.split(at_once) for piece in pieces), strict=True):
-            result.copy_(_attend(query, cached, first, limit, scale))
+        for start in range(0, span.rows, at_once):
+            part = slice(start, start + at_once)
+            out[rows][part] = _attend(queries[rows][part], cached, firsts[part], limits[part], scale)
 
 
 class PlainAttention:
@@ -71,14 +71,16 @@ class PlainAttention:
         attention(queries, work, kv, layer, out, self.shape.scale, self.shape.window)
 
 
-def _attend(queries: Tensor, cached: Tensor, firsts: Tensor, limits: Tensor, scale: float | None) -> Tensor:
+def _attend(
+    queries: Tensor, cached: Tensor, firsts: list[int], limits: list[int], scale: float | None
+) -> Tensor:
     """Each row attends to the `cached` keys from its first up to its limit."""
-    begin, end = int(firsts.min()), int(limits.max())
+    begin, end = min(firsts), max(limits)
     key, value = cached[:, :, :, begin:end]
     seen = None
-    if int(firsts.max()) > begin or int(limits.min()) < end:
-        positions = torch.arange(begin, end)
-        seen = ((firsts[:, None] <= positions) & (positions < limits[:, None])).to(queries.device)
+    if max(firsts) > begin or min(limits) < end:
+        positions, (low, high) = np.arange(begin, end), np.array([firsts, limits])[..., None]
+        seen = torch.from_numpy((low <= positions) & (positions < high)).to(queries.device)
     return _mix(queries, key, value, seen, scale)
 
 
@@ -99,7 +101,7 @@ def _attend_in_ranges(
 
 def _mix(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float | None) -> Tensor:
     query = queries.unflatten(1, (-1, key.shape[-1])).transpose(0, 1)[None]
-    if key.sum().isnan() or query.sum().isnan():
+    if math.isnan(key.sum()) or math.isnan(query.sum()):
         mixed = _attend_despite_nan(query, key, value, seen, scale)
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)

@@ -95,14 +95,15 @@ class BlockedInt8Matrix(BlockedMatrix):
         self.row_scales[rows] = row_scales
 
     def multiply(self, x: Tensor) -> Tensor:
-        steps = x.abs().amax(1, keepdim=True).float().clamp_(min=SMALLEST_PEAK).div_(127)
-        rest = x.to(torch.float32, copy=True).div_(steps)
+        wide = x.float()
+        steps = wide.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_PEAK).div_(127)
+        rest = wide / steps
         codes = torch.empty(self.terms, *x.shape, dtype=torch.uint8)
         for term in codes[:-1]:
             rounded = rest.round()
             rest.sub_(rounded).mul_(_FINER)
-            term.copy_(rounded.add_(128))
-        codes[-1].copy_(rest.add_(128.5))  # the conversion rounds down
+            term.copy_(rounded.add_(128).int())  # straight to bytes is not vectorized
+        codes[-1].copy_(rest.add_(128.5).int())  # the conversion rounds down
         *coarser, total = self.multiply_codes(codes.flatten(0, 1)).chunk(self.terms)
         for product in reversed(coarser):
             total = product.add_(total, alpha=1 / _FINER)

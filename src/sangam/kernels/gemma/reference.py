@@ -66,7 +66,8 @@ def norm_heads_and_store(
     low, high = (half[..., : cos.shape[-1]] for half in normed.chunk(2, -1))
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
     qkv[:, : heads * head_size] = normed[:, :heads].flatten(1)
-    store_kv(normed[:, heads:].to(qkv.dtype), unit[:, -kv_heads:].to(qkv.dtype), kv_rows, kv, layer)
+    keys_values = torch.stack((normed[:, heads:], unit[:, -kv_heads:])).to(qkv.dtype)
+    store_kv(keys_values.transpose(1, 2), kv_rows, kv, layer)
 
 
 def scatter(source: Tensor, rows: Tensor, out: Tensor) -> None:

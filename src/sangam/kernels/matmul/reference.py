@@ -10,7 +10,11 @@ from sangam.kernels.matmul.epilogue import Activation, Epilogue, is_gated
 
 def activate(gate_up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     """Gate and up columns alternate, so that one tile of a kernel's product holds both."""
-    gate, up = gate_up[:, 0::2], gate_up[:, 1::2]
+    # PyTorch's CPU kernels are vectorized only along adjacent columns.
+    return gated(gate_up[:, 0::2].contiguous(), gate_up[:, 1::2].contiguous(), activation, out)
+
+
+def gated(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None = None) -> Tensor:
     gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
     return torch.mul(gate, up, out=out)
 

@@ -1,5 +1,8 @@
 """The row-wise operations in plain PyTorch."""
 
+import functools
+import math
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -20,20 +23,22 @@ def embed(tokens: Tensor, index: Tensor, embedding: Tensor, mask_id: int, out: T
 
 
 def gather(source: Tensor, rows: Tensor, out: Tensor) -> None:
-    out.copy_(source[rows])
+    torch.index_select(source, 0, rows, out=out)
 
 
 def rms_norm(x: Tensor, norm: RMSNorm, out: Tensor) -> None:
-    out.copy_(_normed(x, *norm))
+    torch.mul(unit_rows(x, norm.eps), norm.weight, out=out)
 
 
 def quantize(x: Tensor, norm: RMSNorm | None, out: FP8Matrix) -> None:
-    out.store(x if norm is None else _normed(x, *norm))
+    out.store(x if norm is None else unit_rows(x, norm.eps) * norm.weight)
 
 
-def _normed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def unit_rows(x: Tensor, eps: float) -> Tensor:
+    """`x` divided by its root mean square, computed in float32. PyTorch's `rms_norm` is slower."""
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+    squares: Tensor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+    return (wide * squares.div_(x.shape[-1]).add_(eps).rsqrt_()).to(x.dtype)
 
 
 def rope_and_store(
@@ -46,7 +51,7 @@ def rope_and_store(
     norm: RMSNorm | None = None,
     query_scales: Tensor | None = None,
 ) -> None:
-    """Rotate the queries in place, and write rotated keys and values to the pool's rows `kv_rows`.
+    """Rotate the queries and keys in place, and write the keys and values to the pool's rows `kv_rows`.
 
     A negative row is padding. `cos_sin` is [positions, rotated dimensions], in the precision to
     rotate in; a head's remaining dimensions are not rotated. `norm` is applied to each query and key head
@@ -55,28 +60,46 @@ def rope_and_store(
     """
     kv_heads, _, head_size = kv.pool.shape[3:]
     heads = qkv.unflatten(1, (-1, head_size))
-    cos, sin = cos_sin[positions][:, None].chunk(2, -1)
+    count = heads.shape[1] - 2 * kv_heads
     if norm is not None:
-        queries, keys = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads]
-        for part, gain in zip((queries, keys), norm.weight, strict=True):
-            part.copy_(_normed(part, gain, norm.eps))
-    half = cos.shape[-1]
-    low, high, rest = heads[:, :-kv_heads].to(cos.dtype).tensor_split((half, 2 * half), -1)
-    rotated = torch.cat((low * cos - high * sin, high * cos + low * sin, rest), -1).to(qkv.dtype)
-    heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
+        unit = unit_rows(heads[:, :-kv_heads], norm.eps)
+        torch.mul(unit[:, :count], norm.weight[0], out=heads[:, :count])
+        torch.mul(unit[:, count:], norm.weight[1], out=heads[:, count:-kv_heads])
+    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, -1)
+    rotated = heads[:, :-kv_heads, : cos_sin.shape[1]]
+    low, high = (wide := rotated.to(cos.dtype)).chunk(2, -1)
+    low_sin = low * sin
+    low.mul_(cos).addcmul_(high, sin, value=-1)
+    torch.addcmul(low_sin, high, cos, out=high)
+    if wide is not rotated:
+        rotated.copy_(wide)
     if query_scales is not None:
-        heads[:, : -2 * kv_heads] *= query_scales[positions, None, None]
-    store_kv(rotated[:, -kv_heads:], heads[:, -kv_heads:], kv_rows, kv, layer)
+        heads[:, :count] *= query_scales[positions, None, None]
+    store_kv(heads[:, count:].unflatten(1, (2, -1)).permute(1, 2, 0, 3), kv_rows, kv, layer)
 
 
-def store_kv(keys: Tensor, values: Tensor, kv_rows: Tensor, kv: PagedKV, layer: int) -> None:
-    real = kv_rows >= 0
-    pages, offsets = kv_rows[real] // kv.page_size, kv_rows[real] % kv.page_size
-    keys, values = keys[real], values[real]
+def store_kv(keys_values: Tensor, kv_rows: Tensor, kv: PagedKV, layer: int) -> None:
+    """`keys_values` is [2, kv_heads, rows, head_size]."""
     # Tiles read past a sequence's end with weight 0, and 0 * NaN would pass a fault to the next owner.
     # So a value that is not finite spoils its key instead, which only the rows that attend to it notice.
-    kv.pool[layer, 0][pages, :, offsets] = keys + 0 * values
-    kv.pool[layer, 1][pages, :, offsets] = values.nan_to_num(0, 0, 0)
+    if not math.isfinite(keys_values[1].sum()):
+        keys, values = keys_values
+        keys_values = torch.stack((keys + 0 * values, values.nan_to_num(0, 0, 0)))
+    for rows, page, offsets in _runs(tuple(kv_rows.tolist()), kv.page_size):
+        kv.pool[layer, :, page, :, offsets] = keys_values[:, :, rows]
+
+
+@functools.lru_cache(2)  # every layer of a step asks the same, for one pool or two
+def _runs(kv_rows: tuple[int, ...], page_size: int) -> list[tuple[slice, int, slice]]:
+    """The runs of rows that go to consecutive places in one page, each with that page and those places."""
+    runs = []
+    for (page, shift), run in groupby(
+        range(len(kv_rows)), lambda i: (kv_rows[i] // page_size, kv_rows[i] - i)
+    ):
+        rows, shift = list(run), shift - page * page_size
+        if page >= 0:
+            runs.append((slice(rows[0], rows[-1] + 1), page, slice(rows[0] + shift, rows[-1] + 1 + shift)))
+    return runs
 
 
 def copy_pages(source: Tensor, source_pages: Tensor, target: Tensor, target_pages: Tensor) -> None:

@@ -13,7 +13,7 @@ from sangam.kernels.sampling.commit_rule import commit_count
 from sangam.kernels.sampling.tables import Candidates, PassCounts, PassRule
 
 LOWEST_CONFIDENCE = -1e30  # stands in for minus infinity, so that a pass always makes progress
-_ROWS = 64  # are converted to float32 at a time
+_SLAB_LOGITS = 2**20  # so many at a time stay in a CPU's cache
 
 
 def floors(logits: Tensor, candidates: Candidates, mask_id: int, token_limit: int) -> Tensor:
@@ -21,7 +21,7 @@ def floors(logits: Tensor, candidates: Candidates, mask_id: int, token_limit: in
     return torch.cat(
         [
             _floors(eligible_logits(logits[rows], mask_id, token_limit), count, rule)
-            for rows, count, rule in _passes(candidates)
+            for rows, count, rule in _slabs(candidates, logits)
         ]
     )
 
@@ -38,26 +38,28 @@ def choose(
 
     A row with a NaN or infinite logit gets a valid token, and NaN as its confidence.
     """
-    for rows, count, rule in _passes(candidates):
-        log_probabilities = logits[rows].float().log_softmax(-1)
-        scores = eligible_logits(logits[rows], mask_id, token_limit)
+    for rows, count, rule in _slabs(candidates, logits):
+        wide = logits[rows].float()
+        log_probabilities = wide.log_softmax(-1)
+        scores = eligible_logits(wide, mask_id, token_limit)
         if rule.temperature > 0:
             dropped = scores < _floors(scores, count, rule)[:, None]
             draws = noise.gumbel(count.key_low, count.key_high, candidates.position[rows], token_limit)
             scores = (scores + rule.temperature * draws).masked_fill_(dropped, -math.inf)
-        chosen = scores.argmax(-1)
+        chosen = _argmax(scores)
         if count.by_entropy:
             measure = -torch.special.entr(log_probabilities.exp()).sum(-1)
         else:
             measure = log_probabilities.gather(1, chosen[:, None])[:, 0].exp()
         choice[rows] = chosen
-        confidence[rows] = measure.nan_to_num(LOWEST_CONFIDENCE).where(_all_finite(logits[rows]), math.nan)
+        confidence[rows] = measure.nan_to_num(LOWEST_CONFIDENCE).where(_all_finite(wide), math.nan)
 
 
 def cap_logits(logits: Tensor, cap: float) -> Tensor:
     """cap * tanh(logits / cap), in the same memory."""
     capped = finer_view(logits)
-    for source, target in zip(logits.split(_ROWS), capped.split(_ROWS), strict=True):
+    at_once = _slab_rows(logits)
+    for source, target in zip(logits.split(at_once), capped.split(at_once), strict=True):
         target.copy_((source.float() / cap).tanh_() * cap)
     return capped
 
@@ -80,10 +82,10 @@ def summarize(
     With `probabilities`, which may be the logits' own memory, the softmax is taken after the pass's
     temperature, and is written there.
     """
-    for rows, _, rule in _passes(candidates):
+    for rows, _, rule in _slabs(candidates, logits):
         temperature = 1.0 if probabilities is None else rule.temperature or 1.0
-        best = eligible_logits(logits[rows], mask_id, token_limit).argmax(-1, keepdim=True)
         scores = logits[rows].float()
+        best = _argmax(eligible_logits(scores, mask_id, token_limit))[:, None]
         softmax = ((scores - scores.amax(-1, keepdim=True)) / temperature).softmax(-1)
         entropy = torch.special.entr(softmax).sum(-1, keepdim=True)
         summary[rows, :3] = torch.cat((best.float(), softmax.gather(1, best), entropy), 1)
@@ -143,6 +145,24 @@ def _passes(candidates: Candidates) -> Iterator[tuple[slice, PassCounts, PassRul
     for index, size in zip(passes.tolist(), sizes.tolist(), strict=True):
         yield slice(end, end + size), PassCounts(*counts[index]), PassRule(*rules[index])
         end += size
+
+
+def _slabs(candidates: Candidates, logits: Tensor) -> Iterator[tuple[slice, PassCounts, PassRule]]:
+    """Each pass's rows, a few at a time."""
+    at_once = _slab_rows(logits)
+    for rows, count, rule in _passes(candidates):
+        for start in range(rows.start, rows.stop, at_once):
+            yield slice(start, min(start + at_once, rows.stop)), count, rule
+
+
+def _slab_rows(logits: Tensor) -> int:
+    """At least a row for each thread, since a softmax is spread over them by rows."""
+    return max(_SLAB_LOGITS // logits.shape[1], torch.get_num_threads())
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """The first of equals wins. NumPy's is vectorized, and ten times as fast as PyTorch's."""
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
 def _all_finite(logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from sangam.kernels.lora.tables import AdapterStack, AdapterTiles
 from sangam.kernels.matmul.epilogue import Epilogue, is_gated
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.layers import Layer
-from sangam.models.linear import Linear, LoadTarget, unquantized_linear
+from sangam.models.linear import Linear, LoadTarget, head_linear
 from sangam.models.lora.stacks import AdapterWeights
 from sangam.models.weights import Weights
 from sangam.models.workspace import Workspace
@@ -24,7 +24,7 @@ class AdaptedModel:
         self._stacks = adapters.stacks
         self.normed, self.scratch = adapters.step_buffers(max_rows, weights.like)
         self.layers = [self._adapt(layer, index) for index, layer in enumerate(weights.layers)]
-        self.head = unquantized_linear(weights.head)
+        self.head = head_linear(weights.head)
         self._wrap(self, None, "head")
 
     def _adapt(self, base: Layer, index: int) -> Layer:
