@@ -86,8 +86,9 @@ def pretrained_logit_error():
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:TEXT_TOKENS]
 
-    def logits(dtype, quantization=None):
-        weights = Weights(spec, dtype, torch.device("cpu"), formats_at_load(spec, quantization))
+    def logits(dtype, quantization=None, **changes):
+        formats = replace(formats_at_load(spec, quantization), **changes)
+        weights = Weights(spec, dtype, torch.device("cpu"), formats)
         weights.load(folder, lambda _: None)
         capacity = Capacity(1, len(ids), 1, 1, len(ids))
         pool = torch.zeros(spec.layers, 2, 1, spec.kv_heads, len(ids), spec.head_size, dtype=dtype)
@@ -102,13 +103,15 @@ def pretrained_logit_error():
         ("float32", exact),
         ("bfloat16", logits(torch.bfloat16)),
         ("fp8", logits(torch.bfloat16, "fp8")),
+        ("int8", logits(torch.bfloat16, "int8")),
+        ("int8, rounded inputs", logits(torch.bfloat16, "int8", blocked=True, int8_terms=1)),
     ):
         divergence = functional.kl_div(
             other.log_softmax(-1), exact.log_softmax(-1), log_target=True, reduction="batchmean"
         )
         error = (other - exact).norm() / exact.norm()
         print(
-            f"  {label:9}logit error {100 * error:.1f}%, KL {divergence:.4f}, "
+            f"  {label:21}logit error {100 * error:.1f}%, KL {divergence:.4f}, "
             f"same best token {100 * (other.argmax(-1) == exact.argmax(-1)).float().mean():.1f}%, "
             f"perplexity {functional.cross_entropy(other[:-1], torch.tensor(ids[1:])).exp():.2f}"
         )

@@ -1,48 +1,181 @@
-"""A 0.6B shape on the CPU, against a plain PyTorch loop with no cache that commits as many tokens a pass."""
+"""A 0.6B shape on the CPU: a decode and a prefill, beside their bare products and beside llama.cpp.
 
+The limit of a pass is the time of its layers' products and of the head's on 16 rows, with weights prepacked
+for oneDNN. It is timed between the passes, so that a busy machine slows both alike.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import mean, median
 
 import torch
 
-from benchmarks.plain_loop import forward
 from benchmarks.shapes import CONFIGS
-from sangam import LLM, SamplingParams
+from sangam.core.request.decoding import Decoding
 from sangam.core.settings import Settings
+from sangam.kernels.blocked.allocate import new_blocked
 from sangam.models.checkpoint import open_checkpoint
-from sangam.models.weights import Weights
+from sangam.models.weights import checkpoint_shapes
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from engines import Engine
 
 FOLDER = CONFIGS / "qwen3-0.6b-mdlm"
-PROMPT, CANVAS, TOKENS_PER_PASS = 32, 256, 2
-PASSES = CANVAS // TOKENS_PER_PASS
-PLAIN_PASSES = 6  # every uncached pass is the same forward, so a few are timed
+PROMPT, CANVAS, BLOCK, HEAD_ROWS, BLOCKS, BOUND = 32, 256, 32, 16, 2, 1.6
+RUNS = {
+    "float32": ("float32", None),
+    "bfloat16": ("bfloat16", None),
+    "int8": ("auto", "int8"),
+    "int8-float32": ("float32", "int8"),
+    "int4": ("auto", "int4"),
+}
+PARTS = (*RUNS, "llama.cpp")
+GGUF_TYPES = "BF16", "Q8_0", "Q4_0"
 
 
-def plain_seconds():
-    """The forwards alone, without the loop's sampling."""
-    spec = open_checkpoint(Settings(model=str(FOLDER), load_format="dummy"), warn=False).spec
-    weights = Weights(spec, torch.float32, torch.device("cpu"))
-    weights.randomize()
-    ids = torch.randint(100_000, (PROMPT + CANVAS,))
-    forward(weights, ids, 0, [])
+def seconds(function, *arguments):
     began = time.perf_counter()
-    for _ in range(PLAIN_PASSES):
-        forward(weights, ids, 0, [])
-    return (time.perf_counter() - began) * PASSES / PLAIN_PASSES
+    function(*arguments)
+    return time.perf_counter() - began
 
 
-def sangam_seconds():
-    with LLM(FOLDER, device="cpu", load_format="dummy", tokens_per_pass=TOKENS_PER_PASS) as llm:
-        began = time.perf_counter()
-        [reply] = llm.generate(list(range(PROMPT)), SamplingParams(max_tokens=CANVAS, ignore_eos=True))
-        assert reply.forward_passes == PASSES
-        return time.perf_counter() - began
+def bare_products(spec, dtype):
+    """A function that runs the products for so many rows, or None if oneDNN cannot prepack this dtype."""
+    if new_blocked((spec.hidden_size, spec.hidden_size), dtype) is None:
+        return None
+    hidden, mkldnn = spec.hidden_size, torch.ops.mkldnn
+    layer = (
+        (spec.qkv_size, hidden),
+        (hidden, spec.query_size),
+        (2 * spec.mlp_size, hidden),
+        (hidden, spec.mlp_size),
+    )
+    shapes = *layer * spec.layers, (spec.vocab_size, hidden)
+    *weights, head = (mkldnn._reorder_linear_weight(torch.ones(one, dtype=dtype), BLOCK) for one in shapes)
+
+    def run(rows):
+        inputs = {width: torch.ones(rows, width, dtype=dtype) for _, width in layer}
+        for weight in weights:
+            mkldnn._linear_pointwise(inputs[weight.shape[1]], weight, None, "none", [], "")
+        mkldnn._linear_pointwise(inputs[hidden][:HEAD_ROWS], head, None, "none", [], "")
+
+    return run
+
+
+def time_passes(dtype, quantization):
+    """Prints a line, and returns whether the bound was kept. For the peak memory, it has its own process."""
+    engine = Engine(FOLDER, dtype=dtype, quantization=quantization, load_format="dummy", tokens_per_pass=2)
+    prompt, weights, launch = list(range(PROMPT)), engine.loaded.weights, engine.launch
+    engine.run([(prompt, Decoding(CANVAS, 2))])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    products = None if quantization else bare_products(engine.spec, weights.like.dtype)
+    times, limits = ({BLOCK: [], PROMPT + CANVAS: []} for _ in range(2))
+
+    def timed_launch(step, after_kv):
+        [pass_], began = step.passes.values(), time.perf_counter()
+        result = launch(step, after_kv)
+        times[len(pass_.rows)].append(time.perf_counter() - began)
+        if products:
+            limits[len(pass_.rows)].append(seconds(products, len(pass_.rows)))
+        return result
+
+    engine.launch = timed_launch
+    engine.run([(prompt, Decoding(CANVAS, BLOCKS * BLOCK))])
+    line, kept = f"{quantization or '':5}{str(weights.like.dtype).removeprefix('torch.'):10}", True
+    for name, rows in ("decode", BLOCK), ("prefill", PROMPT + CANVAS):
+        line += f"{name} {1000 * median(times[rows]):4.0f} ms"
+        if products:
+            ratio = median(own / limit for own, limit in zip(times[rows], limits[rows], strict=True))
+            line += f", {ratio:.2f} times its limit of {1000 * median(limits[rows]):.0f} (bound {BOUND})"
+            kept &= ratio <= BOUND
+        line += "; "
+    rate = BLOCK / (mean(times[PROMPT + CANVAS]) + (BLOCK / 2 - 1) * mean(times[BLOCK]))
+    print(
+        f"{line}{rate:.1f} tokens/s; {weights.nbytes / 2**30:.2f} GiB of weights, peak {peak / 2**30:.2f}",
+        flush=True,
+    )
+    return kept
+
+
+def write_gguf(path, spec):
+    """The same shape as a causal Qwen3 in BF16, with random weights and no tokenizer."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "qwen3")
+    writer.add_block_count(spec.layers)
+    writer.add_context_length(4096)
+    writer.add_embedding_length(spec.hidden_size)
+    writer.add_feed_forward_length(spec.mlp_size)
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_key_length(spec.head_size)
+    writer.add_value_length(spec.head_size)
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+    writer.add_vocab_size(spec.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, spec.layers)
+    for name, shape in checkpoint_shapes(spec).items():
+        own_name = names.get_name(name, try_suffixes=[".weight"])
+        if len(shape) == 1:
+            writer.add_tensor(own_name, torch.ones(shape).numpy())
+        else:
+            values = torch.empty(shape).normal_(0, 0.02).bfloat16().view(torch.uint8).numpy()
+            writer.add_tensor(own_name, values, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def time_llama_cpp():
+    """Its passes do less than ours: attention is causal, and only the last row gets logits."""
+    if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
+        print("llama.cpp: skipped, since llama-bench and llama-quantize are not on PATH")
+        return
+
+    def run(*command):
+        return subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+
+    def milliseconds(model, rows, cached):
+        options = "-p", rows, "-d", cached, "-n", 0, "-r", 2, "-t", torch.get_num_threads(), "-ngl", 0
+        [result] = json.loads(run("llama-bench", "-m", model, *options, "-o", "json"))
+        return min(result["samples_ns"]) / 1e6
+
+    with tempfile.TemporaryDirectory() as folder:
+        first, *others = models = [Path(folder) / kind for kind in GGUF_TYPES]
+        write_gguf(first, open_checkpoint(Settings(model=str(FOLDER), load_format="dummy"), warn=False).spec)
+        for model in others:
+            run("llama-quantize", first, model, model.name)
+        for model in models:
+            decode, prefill = milliseconds(model, BLOCK, CANVAS), milliseconds(model, PROMPT + CANVAS, 0)
+            print(f"llama.cpp {model.name:5}decode {decode:4.0f} ms; prefill {prefill:4.0f} ms", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    print(
+        f"Decodes of {BLOCK} rows and prefills of {PROMPT + CANVAS}, on {torch.get_num_threads()} threads",
+        flush=True,
+    )
+    kept = True
+    for part in parser.parse_args().parts:
+        if part in RUNS:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                kept &= process.submit(time_passes, *RUNS[part]).result()
+        else:
+            time_llama_cpp()
+    sys.exit(not kept)
 
 
 if __name__ == "__main__":
-    ours = sangam_seconds()
-    with torch.inference_mode():
-        plain = plain_seconds()
-    print(
-        f"{CANVAS} tokens in float32 on {torch.get_num_threads()} threads: {ours:.1f} s, against "
-        f"{plain:.1f} s estimated from {PLAIN_PASSES} passes: {plain / ours:.1f} times as fast (target 3)"
-    )
+    main()

@@ -15,6 +15,7 @@ from sangam.engine.guess_limits import choose_limits, warm_up_branches
 from sangam.engine.memory import measure_memory
 from sangam.engine.runner import Runner
 from sangam.kernels.backend import Kernels
+from sangam.kernels.blocked.allocate import new_blocked
 from sangam.kernels.select import select_kernels
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.collectives import RankGroup
@@ -58,7 +59,7 @@ def load(
     rank, ranks = (group.rank, group.size) if group else (0, 1)
     spec = shard_of(checkpoint.spec, rank, ranks)
     device = open_device(settings.device)
-    dtype = _choose_dtype(settings.dtype, checkpoint.spec, device)
+    dtype = _choose_dtype(settings, checkpoint.spec, device)
     memory = measure_memory(device, settings.gpu_memory_utilization, memory_share)
     formats = choose_formats(checkpoint, settings, dtype, device)
     weight_bytes = Weights(checkpoint.spec, dtype, META, formats, rank, ranks).nbytes
@@ -174,9 +175,15 @@ def open_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _choose_dtype(name: str, spec: ModelSpec, device: torch.device) -> torch.dtype:
-    if name != "auto":
+def _choose_dtype(settings: Settings, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if (name := settings.dtype) != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_properties(device).major >= 8 else torch.float16
+    # int8 is fastest with its inputs rounded, which float32 rules out.
+    square = spec.hidden_size, spec.hidden_size
+    if settings.quantization == "int8" and all(
+        new_blocked(square, one) for one in (torch.int8, torch.bfloat16)
+    ):
+        return torch.bfloat16
     return torch.float32 if spec.parameters < _LARGEST_FLOAT32_ON_CPU else torch.bfloat16
