@@ -97,6 +97,15 @@ def test_overlapped_steps_change_nothing_even_where_a_canvas_ends_unforeseen(mon
     assert len(engine.steps) - steps > expected[5][2]  # a pass was launched for a canvas that had ended
 
 
+def test_the_sampler_gives_the_same_canvas_a_slab_of_rows_at_a_time(monkeypatch):
+    def ask():
+        return trace(shared_engine(GEMMA).ask(PROMPT, max_tokens=32, max_denoising_steps=3, seed=1))
+
+    whole = ask()
+    monkeypatch.setattr("sangam.kernels.sampling.reference._SLAB_LOGITS", 1)
+    assert ask() == whole
+
+
 def test_temperature_leaves_the_schedule_alone_and_zero_fixes_the_seed():
     def ask(**fields):
         return trace(shared_engine(GEMMA).ask(PROMPT, max_tokens=32, max_denoising_steps=3, **fields))

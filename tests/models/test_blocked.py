@@ -127,3 +127,12 @@ def test_in_bfloat16_only_int8_at_load_rounds_the_inputs(folder, options, terms)
     weight = engine.loaded.weights.layers[0].qkv.weight
     assert isinstance(weight, BlockedInt8Matrix) and weight.terms == terms
     assert error(engine.logits(IDS), Engine(folder, **options).logits(IDS)) < 0.1
+
+
+def test_int8_at_load_chooses_bfloat16_only_where_that_is_faster(monkeypatch):
+    options = {"dtype": "auto", "quantization": "int8"}
+    needs(torch.bfloat16)
+    assert blocked(Engine, GOLDEN / "sdar", **options).loaded.weights.like.dtype == torch.bfloat16
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(allocate, "SHORTEST_SIDE", 32)
+    assert Engine(GOLDEN / "sdar", **options).loaded.weights.like.dtype == torch.float32

@@ -55,7 +55,9 @@ class Settings:
     )
     device: str = _setting("auto", "auto, cpu, cuda or cuda:N.")
     dtype: Dtype = _setting(
-        "auto", "auto is bfloat16 on a GPU; on a CPU it is float32 for models under 2B parameters."
+        "auto",
+        "auto is bfloat16 on a GPU. On a CPU it is float32 for models under 2B parameters, unless "
+        "--quantization int8 is faster in bfloat16.",
     )
     quantization: Literal["fp8", "int8", "int4"] | None = _setting(
         None, "Lossy: quantize the layers' weights at load. A checkpoint that is quantized needs no flag."
