@@ -114,7 +114,11 @@ class Server:
     def is_idle(self) -> bool:
         """Whether no request is left and every page is free."""
         status = self.cluster()
-        pages_free = all(worker["free_pages"] == worker["total_pages"] for worker in status["workers"])
+        pages_free = all(
+            worker[f"free_{pool}"] == worker[f"total_{pool}"]
+            for worker in status["workers"]
+            for pool in ("pages", "window_pages")
+        )
         return pages_free and status["pending"] == status["active"] == 0
 
     def stop(self) -> int:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from clusters import signal_worker, stream_trace, workers
 from method_engines import GEMMA, GOLDEN, LLADA22, NEMOTRON, cases_of, shared_engine, trace
+from observing import Scrape
 from servers import Server, wait_until
 
 PROMPT = list(range(70))
@@ -37,6 +38,7 @@ def test_replies_outlive_a_hand_off_and_a_death(name, fields, device):
 
         def kill_it_once():
             while victims:
+                assert (Scrape(server)("kv_window_pages_used", role="decode") > 0) == (name == GEMMA)
                 signal_worker(server, victims.pop(), signal.SIGKILL)
 
         body = {"prompt": PROMPT, "return_token_ids": True} | SAMPLED | fields

@@ -22,6 +22,9 @@ from method_engines import (
 
 from sangam.core.errors import RequestError
 from sangam.core.request.state import RequestState
+from sangam.params import SamplingParams
+from sangam.prepare.decoding import resolve
+from sangam.prepare.methods import ModelMethod
 
 PROMPT = list(range(40, 85))
 # Each method: its checkpoint, and the fields that choose it.
@@ -235,3 +238,23 @@ def test_a_field_of_another_method_is_refused_by_name(name, fields):
     with pytest.raises(RequestError) as caught:
         shared_engine(name).request(PROMPT, **fields)
     assert [caught.value.param] == list(fields)
+
+
+def test_only_the_mode_that_reads_steps_takes_a_canvas_for_them():
+    def longest(**fields):
+        return shared_engine(NEMOTRON).request([1], steps=8, **fields)[1].max_tokens
+
+    assert (longest(), longest(mode="autoregressive"), longest(mode="diffusion")) == (319, 319, 256)
+
+
+def test_block_routing_alone_decides_which_block_lengths_are_refused():
+    engine = shared_engine(LLADA22)
+
+    def with_blocks_of_16(**changes):
+        checkpoint = replace(engine.checkpoint, spec=replace(engine.spec, **changes))
+        limits = replace(engine.limits, method=ModelMethod.of(checkpoint))
+        return resolve(SamplingParams(block_length=16), 5, limits)[0]
+
+    assert with_blocks_of_16(gating=shared_engine(LLADA21).spec.gating).block_length == 16
+    with pytest.raises(RequestError, match="multiple of 32"):
+        with_blocks_of_16(edit_tokens=None, method="unmask")

@@ -275,6 +275,7 @@ class Cluster:
         self.max_length = min(self.max_length, ready.capacity.max_length)
         member.state, member.ready, member.ready_at = "ready", ready, time.monotonic()
         member.free_pages = ready.capacity.pages
+        member.free_window_pages = ready.capacity.sliding.pages if ready.capacity.sliding else 0
         member.stepped_at = member.read_at = member.ready_at
         member.token_budget = ready.capacity.token_budget
         member.send(Accepted())

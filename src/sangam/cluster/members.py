@@ -51,6 +51,7 @@ class Member:
     pid: int | None = None
     ready: Ready | None = None
     free_pages: int = 0
+    free_window_pages: int = 0
     token_budget: int | None = None
     steps: int = 0
     received: int = 0
@@ -97,6 +98,7 @@ class Member:
 
     def describe(self) -> dict[str, object]:
         serving = self.ready is not None and self.state != "dead"
+        sliding = self.ready.capacity.sliding if self.ready and serving else None
         return {
             "id": self.id,
             "role": self.role,
@@ -107,6 +109,8 @@ class Member:
             "device": self.ready.device if self.ready else None,
             "free_pages": self.free_pages if serving else 0,
             "total_pages": self.ready.capacity.pages if self.ready and serving else 0,
+            "free_window_pages": self.free_window_pages if sliding else 0,
+            "total_window_pages": sliding.pages if sliding else 0,
             "token_budget": self.token_budget,
             "steps": self.steps,
         }
@@ -261,6 +265,7 @@ class Members:
                     member.received, member.read_at = received, member.heard_at
                 member.deaf_s = member.heard_at - member.read_at if member.ready else 0.0
                 member.steps, member.free_pages, member.compiling_s = steps, free_pages, compiling_s
+                member.free_window_pages = message.free_window_pages
                 self._on_message(member, message)
             case Loading(progress):
                 logger.info("Worker %d: %s", member.id, progress)

@@ -83,6 +83,7 @@ class Heartbeat:
     received: int = 0  # messages that it has read and passed on
     compiling_s: float = 0.0  # spent so far on the grammar in hand
     shared_pages: tuple[int, int] = (0, 0)
+    free_window_pages: int = 0  # in the pool of the sliding layers
 
 
 @dataclass

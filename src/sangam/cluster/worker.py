@@ -86,7 +86,7 @@ class Worker:
         methods = Methods(loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
         shortest_first = settings.ordering == "fewest-blocks"
         self._scheduler = Scheduler(loaded.capacity, builder, shortest_first, methods, loaded.guess_limits)
-        self._pages_told = loaded.capacity.pages, self._scheduler.shared_pages
+        self._pages_told = self._pages()
         self._loop = WorkerLoop(self._scheduler, ranks, ranks, self._report, pool.is_cuda, time.monotonic)
         loaded.grammars.prepare()
         self._grammars = ReceivedGrammars()
@@ -127,13 +127,19 @@ class Worker:
         if self._joined_by_hand:
             logger.info("%s", text)
 
+    def _pages(self) -> tuple[int, tuple[int, int], int]:
+        scheduler = self._scheduler
+        return scheduler.pages.free, scheduler.shared_pages, scheduler.kv.window_pool.free
+
     def _heartbeat(self) -> Heartbeat:
-        loop, free, shared = self._loop, self._scheduler.pages.free, self._scheduler.shared_pages
+        loop, (free, shared, window) = self._loop, self._pages()
         busy = loop.busy or not loop.commands.empty()  # a loop that takes no commands is stuck, not idle
-        return Heartbeat(loop.steps, busy, free, self._uplink.received, self._commands.seconds, shared)
+        return Heartbeat(
+            loop.steps, busy, free, self._uplink.received, self._commands.seconds, shared, window
+        )
 
     def _report(self, reports: Sequence[Report | Stepped]) -> None:
-        if (pages := (self._scheduler.pages.free, self._scheduler.shared_pages)) != self._pages_told:
+        if (pages := self._pages()) != self._pages_told:
             self._pages_told = pages
             self._uplink.send([self._heartbeat(), *reports])
         elif reports:

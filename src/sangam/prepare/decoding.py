@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from sangam.core.errors import RequestError, UnknownModelError
@@ -56,6 +56,8 @@ def resolve(
     """
     if prompt_length == 0:
         raise RequestError("the prompt is empty", prompt_param)
+    if params.steps and limits.method.name == "speculate" and params.mode != "diffusion":
+        params = replace(params, steps=None)  # these modes have no rule, and `steps` would give them a canvas
     floating = limits.method.block_length
     block = params.block_length or floating or limits.causal_block or DEFAULT_BLOCK_LENGTH
     unit = 1 if suffix or floating else block  # of the canvas

@@ -42,7 +42,7 @@ class ModelMethod:
             can_edit=fixed_blocks and not spec.shifted,
             grows_canvas=checkpoint.family.grows_canvas,
             edit_tokens=spec.edit_tokens,
-            routing_block=spec.causal_block or 1 if spec.edit_tokens else 1,
+            routing_block=spec.routing_block,
             vocab_size=spec.vocab_size,
             defaults=checkpoint.loop_defaults,
         )

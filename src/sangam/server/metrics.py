@@ -120,6 +120,16 @@ class _ClusterCollector(Collector):
         yield gauge("kv_pages", "KV pages in all.", lambda workers: sum(w["total_pages"] for w in workers))
         yield gauge("kv_pages_used", "KV pages in use.", lambda workers: sum(map(used, workers)))
         yield gauge(
+            "kv_window_pages",
+            "KV pages of the sliding layers in all.",
+            lambda workers: sum(w["total_window_pages"] for w in workers),
+        )
+        yield gauge(
+            "kv_window_pages_used",
+            "KV pages of the sliding layers in use.",
+            lambda workers: sum(w["total_window_pages"] - w["free_window_pages"] for w in workers),
+        )
+        yield gauge(
             "deficit_tokens",
             "The largest deficit of a Batcher.",
             lambda workers: max(of_last_steps("deficit", workers), default=0),
@@ -155,7 +165,7 @@ class _ClusterCollector(Collector):
         yield counter("decode_passes", "Decodes run, less those discarded.", lambda work: work.decodes)
         yield counter("prefill_rows", "Rows that prefills ran.", lambda work: work.prefill_rows)
         yield counter("decode_rows", "Rows that decodes ran.", lambda work: work.decode_rows)
-        yield counter("committed_tokens", "Tokens that passes committed.", lambda work: work.tokens)
+        yield counter("committed_tokens", "Tokens committed, again in a replay.", lambda work: work.tokens)
         yield counter("guesses", "Guesses that speculation ran.", lambda work: work.guesses)
         yield counter("speculated_passes", "Passes that needed no forward.", lambda work: work.speculated)
         yield counter("worker_deaths", "Workers lost, not counting those drained.", lambda work: work.deaths)

@@ -41,6 +41,8 @@ class _WorkerStatus(TypedDict):
     pids: list[int]
     free_pages: int
     total_pages: int
+    free_window_pages: int
+    total_window_pages: int
 
 
 class _LinkStatus(TypedDict):
