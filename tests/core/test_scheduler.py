@@ -7,7 +7,8 @@ from sangam.core.request.decoding import Decoding
 from sangam.core.request.passes import PassBuilder
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import Capacity
-from sangam.core.scheduling.scheduler import ENOUGH_DECODES, Scheduler
+from sangam.core.scheduling.overlap import ENOUGH_DECODES
+from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.step import StepResult
 
 

@@ -11,6 +11,7 @@ from oracle_requests import FOLDERS
 
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.state import RequestState
+from sangam.core.scheduling.overlap import OTHERS_PER_GRAMMAR
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
 from sangam.text.vocabulary import load_vocabulary
@@ -105,6 +106,7 @@ def test_a_grammar_does_not_stop_the_steps_of_other_requests_from_overlapping(mo
     plain = model.prompt, Decoding(32, 32, steps=32)
     requests = [model.request(OF_SCHEMA, 64), plain]
     alone = [trace(engine.run([request])[0]) for request in requests]
+    requests, alone = (both + both[1:] * (OTHERS_PER_GRAMMAR - 1) for both in (requests, alone))
 
     def launch(step, after_kv, launch=engine.launch):
         if len(engine.states) - 1 in step.requests or step.branches:

@@ -16,6 +16,7 @@ from sangam.core.request.passes import PassBuilder
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import GuessLimits
 from sangam.core.scheduling.scheduler import Scheduler
+from sangam.engine.guess_limits import cheap_rows
 
 SMALL = golden.SMALL | {"page_size": 16}
 RULES = (
@@ -122,6 +123,45 @@ def test_a_guess_past_the_blocks_end_leaves_right_kv_for_later_requests(device):
         engine, [(prompt, replace(decoding, cache_salt=""))], engine_of("sdar").run([(prompt, decoding)])
     )
     assert [step[1].start for step in engine.steps if 1 in step] == [48]
+
+
+def test_a_prefill_may_share_a_page_that_branches_finish_in_the_same_step():
+    engine = Engine(golden.GOLDEN / "sdar", speculation=1, **SMALL)
+    first = RequestState.begin([5, 6, 7, 8] * 3, Decoding(8, 8, 4, causal=True, cache_salt=""))
+    engine.submit(first)
+    while first.block == 0:
+        engine.loop.step()
+    request = first.prompt + first.canvas[:4], Decoding(4, 4, 4, causal=True, cache_salt="", logprobs=0)
+    engine.run([request])
+    assert engine.steps[-4:].count({1: range(16, 20)}) == 1
+    plain = engine_of("sdar")
+    plain.run([request])
+    own, expected = (one.scores[len(one.states) - 1].values() for one in (engine, plain))
+    assert [score.logprob for score in own] == pytest.approx([score.logprob for score in expected], abs=1e-4)
+
+
+def test_a_block_that_its_sub_blocks_do_not_divide():
+    requests = requests_for("fast-dllm", [{"block_length": 12}, {"block_length": 4}])
+    assert saved_passes(engine_of("fast-dllm", "cpu", 5), requests, engine_of("fast-dllm").run(requests)) > 0
+
+
+def test_the_passes_saved_do_not_depend_on_the_slots_earlier_request():
+    requests = requests_for("sdar", [{"block_length": 12, "steps": 24}], 36)
+    engine, expected = Engine(golden.GOLDEN / "sdar", speculation=5, **SMALL), engine_of("sdar").run(requests)
+    assert saved_passes(engine, requests, expected) == saved_passes(engine, requests, expected)
+
+
+def test_preempted_requests_are_replayed_to_the_same_tokens():
+    options = SMALL | {"kv_cache_tokens": 96, "max_model_len": 96}
+    engine = Engine(golden.GOLDEN / "sdar", overlap=True, speculation=4, **options)
+    requests = requests_for("sdar", RULES[::3], 40, cache_salt="")
+    assert saved_passes(engine, requests, engine_of("sdar").run(requests)) > 0
+    assert engine.preemptions > 0
+
+
+def test_the_rows_that_count_as_cheap():
+    milliseconds = {32: 7.0, 64: 7.2, 96: 7.8, 128: 8.4, 160: 10.0, 192: 11.5}
+    assert cheap_rows({rows: time / 1000 for rows, time in milliseconds.items()}) == (96, 128)
 
 
 @pytest.mark.parametrize("device", DEVICES)

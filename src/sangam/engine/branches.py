@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sangam.core.request.branches import WIDEST_BLOCK, Branches
 from sangam.core.request.rules import Commit
-from sangam.core.step import NOT_FINITE, Step, Verified
+from sangam.core.step import NOT_FINITE, NewSequence, Step, Verified
 from sangam.engine.graphs import Graphed
 from sangam.engine.inputs import fill_adapters, fill_sampler, sampler_row
 from sangam.engine.packing import PackedTables, to_device, to_host
@@ -117,6 +117,7 @@ class BranchRunner:
         self._model, self._slots, self._token_limit = model, slots, token_limit
         self._tokens = slots.tokens[: slots.always_masked].view(-1, slots.stride)
         self._kept = Guessing.new(len(self._tokens), slots.tokens)
+        self._owners: dict[int, NewSequence] = {}  # by slot, whose predictions are kept there
         self._choice, self._written = (slots.tokens.new_zeros(slots.scratch_rows, *row) for row in ((), (4,)))
         self._confidence = self._choice.float()
         self._rank_sets = slots.tokens.new_tensor(RANK_SETS)
@@ -124,6 +125,7 @@ class BranchRunner:
         self._adapted = self._new_graphs(model.adapted.count) if model.adapted else None
 
     def launch(self, step: Step) -> PendingBranches:
+        self._claim(step.branches)
         rows = sum(branches.rows for branches in step.branches.values())
         adapted = any(self._slots.sequences[slot].decoding.adapter for slot in step.branches)
         (self._adapted if self._adapted and adapted else self._plain).run(step, rows)
@@ -131,6 +133,7 @@ class BranchRunner:
 
     def keep_predictions(self, step: Step, choice: Tensor, confidence: Tensor) -> None:
         """Keep the sampler's outputs for the ordinary passes in `step.kept`, to make guesses of them."""
+        self._claim(step.kept)
         places: list[int] = []
         rows: list[int] = []
         end = 0
@@ -155,6 +158,14 @@ class BranchRunner:
                 else:
                     part.run(step, size)
         self.keep_predictions(example._replace(kept=[0]), self._choice, self._confidence)
+
+    def _claim(self, slots: Iterable[int]) -> None:
+        """Forget what earlier requests predicted, or `speculated_passes` would tell of their tokens."""
+        for slot in slots:
+            if self._owners.get(slot) is not (seq := self._slots.sequences[slot]):
+                self._owners[slot] = seq
+                self._kept.choices[slot].zero_()
+                self._kept.confidences[slot].zero_()
 
     def _new_graphs(self, adapters: int) -> Graphed[BranchInputs]:
         shared = self._model, self._slots, self._rank_sets, adapters

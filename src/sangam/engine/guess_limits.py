@@ -15,6 +15,7 @@ from sangam.models.workspace import LOGIT_ROWS
 
 _AUTO_ROWS = 256
 _NEARLY_FREE = 1.15  # times the smallest forward
+_HOST_WAIT_S = 0.001  # about how long the device idles when the host must see one step to schedule the next
 _TIMINGS = 3
 
 
@@ -42,19 +43,35 @@ def warm_up_branches(runner: Runner, limits: GuessLimits, graphs: bool) -> Guess
         return limits  # the reference would wait for the device, so no row is free
     sizes = [size for size in GRAPH_SIZES if size <= limits.rows]
     if limits.guesses is None:
-        limits = replace(limits, free_rows=_free_rows(runner, sizes))
+        limits = _measured(runner, limits, sizes)
         if limits.acceptance is None:
-            sizes = [size for size in sizes if size <= limits.free_rows]
+            sizes = [size for size in sizes if size <= limits.auto_rows]
     runner.branches.warm_up(sizes, graphs, runner.example(2))
     torch.cuda.current_stream().synchronize()
     return limits
 
 
-def _free_rows(runner: Runner, sizes: list[int]) -> int:
+def _measured(runner: Runner, limits: GuessLimits, sizes: list[int]) -> GuessLimits:
     """Times prefills. Their tokens all differ, so they wake more experts than guesses would."""
     seconds = {size: _seconds(runner, size) for size in sizes if size <= runner.slots.stride}
-    free = max((size for size in seconds if seconds[size] <= _NEARLY_FREE * seconds[sizes[0]]), default=0)
-    return free if runner.model.group is None else runner.model.group.minimum(free)
+    free, ahead = cheap_rows(seconds)
+    if (group := runner.model.group) is not None:
+        free, ahead = group.minimum(free), group.minimum(ahead)
+    return replace(limits, free_rows=free, ahead_rows=ahead if runner.model.spec.causal_block else 0)
+
+
+def cheap_rows(seconds: dict[int, float]) -> tuple[int, int]:
+    """`free_rows` and `ahead_rows`, from the time of a forward of each size, smallest first.
+
+    Small blocks that go on without the host always run the block before too, which ordinary passes do about
+    half as often. So those would have three quarters of the rows.
+    """
+    free = ahead = 0
+    for size, own in seconds.items():
+        ordinary = next(seconds[fewer] for fewer in seconds if 4 * fewer >= 3 * size)
+        free = size if own <= _NEARLY_FREE * seconds[min(seconds)] else free
+        ahead = size if own <= ordinary + _HOST_WAIT_S else ahead
+    return free, ahead
 
 
 def _seconds(runner: Runner, rows: int) -> float:

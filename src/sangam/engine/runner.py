@@ -94,21 +94,20 @@ class Runner:
         self.slots.add(step.new_sequences)
         self.slots.grow(step.new_pages)
         candidates = sum(len(pass_.candidates) for pass_ in step.passes.values())
+        # Branches go first, since a prefill may share a page whose KV they make final.
+        branches = self.branches.launch(step) if self.branches and step.branches else None
         if step.passes:
             self._launch_passes(step, candidates, after_kv)
         elif self.model.has_vocabulary:
             self._processor.prepare(step)  # it must hear of the new sequences
         processed, self._processed = self._processed, ()
 
-        predictions = branches = None
+        predictions = None
         if any(pass_.query for pass_ in step.passes.values()):
             outputs = self._choice, self._confidence, self._summary
             predictions = PendingPredictions(step, *(to_host(output[:candidates]) for output in outputs))
-        if self.branches is not None:
-            if step.kept and self.model.has_vocabulary:
-                self.branches.keep_predictions(step, self._choice, self._confidence)
-            if step.branches:
-                branches = self.branches.launch(step)
+        if self.branches and step.kept and self.model.has_vocabulary:
+            self.branches.keep_predictions(step, self._choice, self._confidence)
         tokens, done = to_host(self._committed[:candidates]), None
         if self._committed.is_cuda:
             done = torch.cuda.Event()

@@ -58,6 +58,10 @@ class Batcher(Generic[T]):
         """Whether the first prefill could not join even the step that would have let it in over budget."""
         return self._steps_waited > MAX_WAIT_STEPS
 
+    def can_admit(self) -> bool:
+        """Whether some prefill waits for nothing but its turn."""
+        return bool(self._waiting) and self._queue.first() is not None
+
     def admit(
         self, decode_tokens: int, kept_share: float = 0.0, begin: Callable[[T], None] | None = None
     ) -> list[T]:

@@ -91,6 +91,11 @@ class GuessLimits:
     keys_per_row: int = 2**30  # attending to so many keys costs a row as much as all its products
     acceptance: float | None = None  # from --dummy-acceptance
     only_ahead: bool = False  # make no guesses, but let small blocks go on without the host
+    ahead_rows: int = 0  # small blocks may take so many for that, even if they are not free
+
+    @property
+    def auto_rows(self) -> int:
+        return max(self.free_rows, self.ahead_rows)
 
 
 class FreeCapacity:

@@ -22,15 +22,13 @@ from sangam.core.request.policies import is_refresh, is_resident, policy_of
 from sangam.core.scheduling.batcher import Batcher
 from sangam.core.scheduling.capacity import Capacity, Footprint, GuessLimits, takes_stages
 from sangam.core.scheduling.kv_manager import KVManager
+from sangam.core.scheduling.overlap import is_worth_going_ahead, wants_decode
 from sangam.core.scheduling.prefixes import Prefix
-from sangam.core.scheduling.sequence import WorkerSequence, next_pace, outlasts_pass
+from sangam.core.scheduling.sequence import WorkerSequence, next_pace
 from sangam.core.scheduling.speculation import Speculator
 from sangam.core.scheduling.steps import build_step, describe_step
 from sangam.core.step import NOT_FINITE, KVTransfer, Prediction, Step, StepResult, Verified
 
-# With about this many decodes, leaving the device idle between two steps costs more than the extra step
-# that a request needs when it skips one.
-ENOUGH_DECODES = 24
 # Block-causal decodes could fill every step, so this part of the token budget is kept for prefills.
 _KEPT_FOR_PREFILLS = 0.25
 
@@ -105,25 +103,13 @@ class Scheduler:
         return reports
 
     def can_schedule_ahead(self) -> bool:
-        """Whether to schedule the next step before the result of the one in flight is known.
-
-        A request whose block may be ending would have to skip that step, so it is better to wait, unless its
-        next prefill would queue anyway. Among many block-causal requests some block is always ending, so
-        those do skip a step when enough others can decode. One with a grammar never goes ahead, and skips
-        every other step unless such requests are the majority.
-        """
+        """Whether to schedule the next step before the result of the one in flight is known."""
         if self.kv.needs_victim:
             return False  # the step in flight may free the pages that are lacking
         if self.batcher.backlogged:
-            return True
-        self._speculator.plan(self._running.values(), len(self.batcher) > 0)
-        ready = list(filter(self._wants_decode, self._running.values()))
-        if not (waiting := len(self._running) - len(ready)):
-            return True
-        if waiting <= len(ready) and waiting == sum(map(_awaits_grammar, self._running.values())):
-            return True
-        causal = [seq.footprint.decode_rows for seq in ready if seq.prefix is not None]
-        return len(causal) >= ENOUGH_DECODES or sum(causal) >= self._decode_rows
+            return True  # the next prefill of a request whose block is ending would queue anyway
+        self._speculator.plan(self._running.values(), self.batcher.can_admit)
+        return is_worth_going_ahead(self._running.values(), self._speculator, self._decode_rows)
 
     def schedule(self) -> Step | None:
         """The next step: the decodes that are ready, then the prefills that fit. None if there is no work."""
@@ -136,7 +122,7 @@ class Scheduler:
         if not passes:
             return None
         self._steps.append(passes)
-        return build_step(passes, self._capacity, self._speculator, len(self.sequences))
+        return build_step(passes, self._capacity, self._speculator.slots_to_keep(passes, len(self.sequences)))
 
     def finish(self, result: StepResult) -> list[Passed]:
         """Apply the result of the oldest step in flight, and return the reports for the Router."""
@@ -252,9 +238,11 @@ class Scheduler:
         """Begin as many of the ready decodes as fit a step. Those that are left out go first in the next."""
         passes: list[tuple[WorkerSequence, Pass]] = []
         speculator = self._speculator
-        speculator.plan(self._running.values(), len(self.batcher) > 0)
+        speculator.plan(self._running.values(), self.batcher.can_admit)
         room, scratch = self._decode_rows, speculator.limits.rows
-        for seq in filter(self._wants_decode, self._running.values()):
+        for seq in self._running.values():
+            if not wants_decode(seq, speculator):
+                continue
             upcoming = speculator.next_pass(seq) if seq.request in speculator.planned else self._upcoming(seq)
             room -= len(upcoming.rows)
             scratch -= len(upcoming.rows) if upcoming.branches else 0
@@ -328,21 +316,6 @@ class Scheduler:
         self._halt(seq)
         return [Passed(seq.request, seq.attempt, [], [], left=False, not_finite=True)]
 
-    def _wants_decode(self, seq: WorkerSequence) -> bool:
-        """Whether to decode it in the next step. With a pass in flight this is a guess, and may waste one."""
-        if not seq.awaited:
-            return True
-        state = seq.state
-        if seq.method is not None:
-            return seq.method.pass_ahead() is not None
-        if state.decoding.grammar is not None:
-            return False  # its next pass needs the tokens that the grammar accepts, on the host
-        if seq.awaited[0].branches or seq.request in self._speculator.planned:
-            return self._speculator.can_follow(seq)
-        expected = seq.pace if state.decoding.steps is None else seq.awaited[0].commit.fewest
-        masks = len(state.masked_offsets())
-        return outlasts_pass(masks, expected) and not is_refresh(state, state.passes + 1)
-
     def _upcoming(self, seq: WorkerSequence) -> Pass:
         if seq.state.decoding.method != "unmask":
             seq.method = seq.method or self._methods.begin(seq.state)
@@ -384,7 +357,3 @@ class Scheduler:
     def _free_if_unused(self, seq: WorkerSequence) -> None:
         if seq.released and not seq.in_flight and seq.slot is not None:
             self.kv.free(seq)
-
-
-def _awaits_grammar(seq: WorkerSequence) -> bool:
-    return bool(seq.awaited) and seq.state.decoding.grammar is not None

@@ -1,7 +1,7 @@
 """Decides which decodes run as `Branches`, and with how many guesses."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 from sangam.core.request.branches import DUMMY_GUESSES, SMALL_BLOCK, WIDEST_BLOCK, Branches
 from sangam.core.request.passes import Pass, PassBuilder
@@ -26,7 +26,7 @@ class Speculator:
         self._builder, self._kv = builder, kv
         self._random = random.Random(0)
 
-    def plan(self, running: Collection[WorkerSequence], prefills_wait: bool) -> None:
+    def plan(self, running: Collection[WorkerSequence], prefills_wait: Callable[[], bool]) -> None:
         """Choose the branches of the next step.
 
         They take a forward of their own, so `auto` makes them only if the step needs no other.
@@ -34,17 +34,25 @@ class Speculator:
         if not self.limits.rows:
             return
         if self.limits.guesses is None:
-            self.planned = {} if prefills_wait else self._share_free_rows(running)
+            planned = self._share_free_rows(running)
+            self.planned = {} if planned and prefills_wait() else planned
         else:
             self.planned = {seq.request: self.limits.guesses for seq in running if self._can_branch(seq)}
 
-    def wants_predictions(self, seq: WorkerSequence, pass_: Pass, requests: int) -> bool:
-        """Whether to keep what a prefill predicts, because the next pass will probably guess from it."""
-        limits, decoding = self.limits, seq.state.decoding
-        light = 2 * requests * decoding.block_length <= limits.free_rows
-        if limits.only_ahead or seq.hand_off or not pass_.candidates or not (light or limits.guesses):
-            return False
-        return _is_exact(seq.state)
+    def slots_to_keep(self, passes: Iterable[tuple[WorkerSequence, Pass]], requests: int) -> list[int]:
+        """The ordinary passes whose predictions to keep, since the next will probably guess from them."""
+        limits = self.limits
+        if limits.only_ahead or not (limits.guesses or 2 * requests <= limits.free_rows):
+            return []
+        return [
+            seq.slot
+            for seq, pass_ in passes
+            if (limits.guesses or 2 * requests * seq.state.decoding.block_length <= limits.free_rows)
+            and seq.slot is not None
+            and pass_.candidates
+            and not (pass_.branches or seq.hand_off)
+            and _is_exact(seq.state)
+        ]
 
     def can_follow(self, seq: WorkerSequence) -> bool:
         """Whether to schedule branches before the result of the request's pass in flight is known."""
@@ -61,7 +69,7 @@ class Speculator:
         earlier = after.branches if after else None
         first = self._builder.next_pass(state, None if earlier else after)
         width, end, crosses = _width(state), self._end(seq), self._crosses(state)
-        before = crosses or (len(first.rows) > width and after is None)
+        before = crosses or _opens_block(seq)
         guesses = min(self.planned[seq.request], self.limits.rows // width - 1 - before - crosses)
         beyond = crosses and guesses >= _GUESSES_FOR_BEYOND
         assumed = 0
@@ -78,25 +86,38 @@ class Speculator:
 
     def _share_free_rows(self, running: Collection[WorkerSequence]) -> dict[int, int]:
         limits, guessing = self.limits, []
-        room, cost = float(limits.free_rows), 0.0
-        lone_dummy = limits.acceptance is not None and len(running) == 1
+        rows, most_rows, any_crosses = 0, limits.auto_rows, False
+        assumed = limits.acceptance is not None
+        lone_dummy = assumed and len(running) == 1
         for seq in running:
             state = seq.state
-            room -= (width := _width(state)) * (1 + self._crosses(state))
-            full = room < 0 or width * len(running) > limits.free_rows  # the latter is known at the first
-            if (full and not lone_dummy) or not self._can_branch(seq):
+            width = _width(state)
+            if (width * len(running) > most_rows and not lone_dummy) or not self._can_branch(seq):
                 return {}
-            if seq.misses < _PATIENCE or seq.misses % _PERIOD < _PROBES or limits.acceptance is not None:
+            crosses, opens = self._crosses(state), _opens_block(seq)
+            any_crosses |= crosses
+            rows += width * (1 + (crosses or opens))
+            has_predictions = crosses or not opens
+            if assumed or (has_predictions and (seq.misses < _PATIENCE or seq.misses % _PERIOD < _PROBES)):
                 guessing.append(seq)
-                cost += width * (1 + _block_end(state) / limits.keys_per_row)
-        blocks = int(room / cost) if guessing and not limits.only_ahead else 0
+        if rows > most_rows and not lone_dummy:
+            return {}
+        blocks = self._spare_blocks(guessing, limits.free_rows - rows)
         planned = dict.fromkeys((seq.request for seq in running), 0)
         for seq in guessing:
             guesses = blocks - (self._crosses(seq.state) and blocks >= _GUESSES_FOR_BEYOND)
-            if limits.acceptance is not None:
+            if assumed:
                 guesses = DUMMY_GUESSES if lone_dummy or guesses >= DUMMY_GUESSES else 0
             planned[seq.request] = min(guesses, _MOST_AUTO_GUESSES)
-        return planned if any(planned.values()) or any(self._crosses(seq.state) for seq in running) else {}
+        return planned if any_crosses or any(planned.values()) else {}
+
+    def _spare_blocks(self, guessing: Collection[WorkerSequence], room: int) -> int:
+        """How many more blocks each request can run in `room` rows. Long contexts count for more."""
+        if room <= 0 or not guessing or self.limits.only_ahead:
+            return 0
+        rows = sum([_width(seq.state) for seq in guessing])
+        keys = sum([_width(seq.state) * _block_end(seq.state) for seq in guessing])
+        return min(room // rows, round(room / (rows + keys / self.limits.keys_per_row)))
 
     def _can_branch(self, seq: WorkerSequence) -> bool:
         state = seq.state
@@ -139,7 +160,16 @@ def _is_exact(state: RequestState) -> bool:
         return False
     if decoding.grammar is not None or decoding.watches_logits or decoding.edits_logits(state.settled):
         return False
-    return _width(state) <= WIDEST_BLOCK and not (decoding.causal and _block_end(state) % _width(state))
+    width = _width(state)
+    if width % min(decoding.sub_block or width, width):
+        return False  # the device counts sub-blocks from the block's start, and the rule from its end
+    return width <= WIDEST_BLOCK and not (decoding.causal and _block_end(state) % width)
+
+
+def _opens_block(seq: WorkerSequence) -> bool:
+    """Whether its next pass is a causal block's first, which also runs the block before."""
+    state = seq.state
+    return state.decoding.causal and not seq.awaited and state.passes == state.block_first_pass
 
 
 def _width(state: RequestState) -> int:

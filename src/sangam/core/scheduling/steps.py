@@ -6,15 +6,14 @@ from sangam.core.messages import Passed, Stepped
 from sangam.core.request.passes import Pass
 from sangam.core.scheduling.capacity import Capacity
 from sangam.core.scheduling.sequence import WorkerSequence
-from sangam.core.scheduling.speculation import Speculator
 from sangam.core.step import KVTransfer, NewPages, Step
 
 
 def build_step(
-    passes: Sequence[tuple[WorkerSequence, Pass]], capacity: Capacity, speculator: Speculator, load: int
+    passes: Sequence[tuple[WorkerSequence, Pass]], capacity: Capacity, kept: Sequence[int]
 ) -> Step:
-    """It carries the tokens and pages that the runner lacks. `load` is the worker's number of requests."""
-    by_slot, branches, requests, new, hand_offs, new_pages, kept = {}, {}, [], [], [], [], []
+    """It carries the tokens and pages that the runner lacks."""
+    by_slot, branches, requests, new, hand_offs, new_pages = {}, {}, [], [], [], []
     for seq, pass_ in passes:
         assert seq.slot is not None
         table = seq.table
@@ -23,8 +22,6 @@ def build_step(
         else:
             by_slot[seq.slot] = pass_
             requests.append(seq.request)
-            if pass_.prefill and speculator.wants_predictions(seq, pass_, load):
-                kept.append(seq.slot)
         if seq.is_new:
             seq.is_new, seq.unsent = False, None
             new.append(seq.as_new(seq.slot))
