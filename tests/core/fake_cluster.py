@@ -128,8 +128,11 @@ class FakeCluster:
 
     def _deliver_report(self, id):
         report = self.workers[id].outbox.popleft()
-        self.router.report(id, report)
         state, expected = self.states[report.request], self.expected[report.request]
+        block = state.block
+        self.router.report(id, report)
+        if state.prompt[0] == POISON and state.block > block:
+            self.poisonings = 0  # the Router counts deaths during one block
         assert state.canvas[: state.settled] == expected.canvas[: state.settled]
         if state.finish_reason is not None and report.request not in self.endings:
             assert state == expected
