@@ -30,8 +30,9 @@ def with_text(**keys):
 
 
 def with_full_rope(**keys):
-    ropes = CONFIG["text_config"]["rope_parameters"]
-    return with_text(rope_parameters=ropes | {"full_attention": ropes["full_attention"] | keys})
+    full = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
+    sliding = {"rope_type": "default", "rope_theta": 1e4}
+    return with_text(rope_parameters={"full_attention": full | keys, "sliding_attention": sliding})
 
 
 def test_the_release():

@@ -61,7 +61,7 @@ def choose_narrow_tile(x: Tensor, weight: PackedMatrix, gpu: GPU) -> NarrowTile 
     whole = chunks * run * 16 // weight.scheme.bits == weight.inputs and width % 32 == 0
     if len(x) > 16 or x.itemsize > 2 or weight.group_of is not None or not whole or not gpu.has_gluon:
         return None
-    return NarrowTile(8 if len(x) <= 8 else 16, 32, 16 if width <= 32 * gpu.processors else 8, 2)
+    return NarrowTile(8, 16, 4) if len(x) <= 8 else NarrowTile(16, 32, 4)
 
 
 class PackedProduct:
