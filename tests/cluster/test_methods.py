@@ -16,7 +16,7 @@ SAMPLED = {"max_tokens": 200, "ignore_eos": True, "temperature": 0.7, "seed": 3}
 @pytest.mark.parametrize(
     ("name", "fields", "device"),
     [
-        (GEMMA, {"max_denoising_steps": 6}, "cpu"),
+        (GEMMA, {"max_denoising_steps": 16, "max_tokens": 128}, "cpu"),
         (NEMOTRON, {}, "cpu"),
         pytest.param(GEMMA, {"max_denoising_steps": 6}, "cuda", marks=pytest.mark.gpu),
         pytest.param(LLADA22, {"max_post_steps": 2}, "cuda", marks=pytest.mark.gpu),
@@ -26,7 +26,7 @@ def test_replies_outlive_a_hand_off_and_a_death(name, fields, device):
     flags = ("--layout", "1P1D", "--device", device, "--dtype", "float32", "--page-size", 16)
     limits = ("--prefill-token-budget", 48, "--kv-cache-tokens", 4096, "--max-model-len", 320)
     with Server(GOLDEN / name, *flags, *limits, wait=False) as server:
-        alone, cases = trace(shared_engine(name).ask(PROMPT, **SAMPLED, **fields)), cases_of(name)
+        alone, cases = trace(shared_engine(name).ask(PROMPT, **SAMPLED | fields)), cases_of(name)
         wait_until(lambda: server.health() == 200, "the server to be ready")
         bodies = [{"prompt": case["prompt_ids"], "return_token_ids": True} | case["params"] for case in cases]
         with ThreadPoolExecutor(8) as clients:

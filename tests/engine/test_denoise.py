@@ -85,6 +85,16 @@ def test_the_bound_and_the_stop_rule_are_those_of_transformers(device, tmp_path,
     )  # and so did the rule
 
 
+def test_a_seed_gives_the_same_reply_in_any_batch_and_on_any_ranks():
+    """With ordinary sums, these weights turn a difference in the last bit into other tokens in ten passes."""
+    fields = {"max_tokens": 16, "block_length": 8, "max_denoising_steps": 16, "ignore_eos": True}
+    alone = MethodEngine(GEMMA)
+    requests = [alone.request(PROMPT[: 50 - 9 * seed], seed=seed, **fields) for seed in range(2)]
+    expected = [trace(alone.run([request])[0]) for request in requests]
+    for engine in (shared_engine(GEMMA), MethodEngine(GEMMA, ranks=2, page_size=16, token_budget=16)):
+        assert list(map(trace, engine.run(requests))) == expected
+
+
 def test_overlapped_steps_change_nothing_even_where_a_canvas_ends_unforeseen(monkeypatch):
     monkeypatch.setattr("sangam.core.request.methods.denoise._FAR_FROM_CONFIDENT", 0)
     engine, cases = MethodEngine(GEMMA, overlap=True, page_size=16), cases_of(GEMMA)

@@ -15,6 +15,7 @@ from sangam.core.request.decoding import Decoding
 from sangam.core.request.passes import Pass
 from sangam.core.request.rules import Commit
 from sangam.core.step import NewSequence, Step
+from sangam.kernels.backend import Kernels
 from sangam.kernels.experts.reference import choose_experts
 from sangam.kernels.fp8 import FP8Matrix
 
@@ -187,6 +188,35 @@ def test_chunks_and_passes_give_the_logits_of_transformers(shape, device, tmp_pa
             torch.testing.assert_close(logits, expected[0], atol=1e-3, rtol=0)
             condition(engine, 2, logits / 0.5)
             first, before = length, expected / 0.5
+
+
+def test_on_a_cpu_the_logits_have_the_same_bits_whatever_the_chunks_batch_ranks_and_threads(tmp_path):
+    wide = {"hidden_size": 328, "intermediate_size": 264, "moe_intermediate_size": 44, "num_hidden_layers": 3}
+    random_reference(tmp_path, SIZES | SHAPES["the release's heads and pattern"] | wide)
+    ids, canvas = (torch.randint(200, (size,)).tolist() for size in (70, 23))
+
+    def second_pass(engine, edges, others):
+        for first, end in zip([0, *edges], edges, strict=False):
+            step(engine, {2: Run(ids[:end], [], first)})
+        *_, logits = step(engine, others | {2: Run(ids, canvas, max(edges, default=0))})
+        condition(engine, 2, logits)
+        return step(engine, others | {2: Run(ids, canvas, len(ids), True)})[-1]
+
+    engine, threads = start(tmp_path), torch.get_num_threads()
+    expected = second_pass(engine, [], {})
+    assert torch.equal(second_pass(start(tmp_path, ranks=2), [69], {}), expected)
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(second_pass(engine, [1, 33], {0: Run(ids[:9], canvas[:5])}), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_kernels_of_other_dtypes_give_the_golden_logits_too():
+    engine, second = start(kernels=Kernels(), ranks=2), FIRST["second_pass"]
+    assert_golden(logits := first_pass(engine), FIRST)
+    condition(engine, 0, logits / FIRST["temperature"])
+    assert_golden(step(engine, {0: Run(FIRST["ids"], second["canvas"], len(FIRST["ids"]), True)})[0], second)
 
 
 def test_unfused_experts_and_copies_of_tied_tensors_load(tmp_path):

@@ -1,5 +1,6 @@
 """Starts a worker's engine: sizes its memory, loads the weights and warms up the runner."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
@@ -16,6 +17,7 @@ from sangam.engine.memory import measure_memory
 from sangam.engine.runner import Runner
 from sangam.kernels.backend import Kernels
 from sangam.kernels.blocked.allocate import new_blocked
+from sangam.kernels.exact.backend import ExactKernels
 from sangam.kernels.select import select_kernels
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.collectives import RankGroup
@@ -62,6 +64,15 @@ def load(
     dtype = _choose_dtype(settings, checkpoint.spec, device)
     memory = measure_memory(device, settings.gpu_memory_utilization, memory_share)
     formats = choose_formats(checkpoint, settings, dtype, device)
+    if (
+        kernels is None
+        and spec.gemma
+        and dtype == torch.float32
+        and device.type == "cpu"
+        and not formats.schemes
+    ):
+        kernels = ExactKernels(math.gcd(spec.heads, spec.mlp_size, spec.expert_size))
+        formats = replace(formats, blocked=False)
     weight_bytes = Weights(checkpoint.spec, dtype, META, formats, rank, ranks).nbytes
     memory = memory.take(weight_bytes, "the weights", _TOO_BIG)
     served = checkpoint.stacked_adapters

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from sangam.kernels.attention import reference as attention
@@ -20,6 +21,7 @@ class Kernels:
     """The operations that a step calls. Each writes to `out`, so that a step's memory is fixed in advance."""
 
     capturable = False  # whether a CUDA graph can replay them
+    term_dtype: torch.dtype | None = None  # of what DiffusionGemma's ranks sum, if not the model's
 
     def __init__(self) -> None:
         self.embed = rowwise.embed
@@ -33,6 +35,7 @@ class Kernels:
         self.add_mlps = gemma.add_mlps
         self.norm_heads_and_store = gemma.norm_heads_and_store
         self.scatter = gemma.scatter
+        self.matmul = matmul.matmul
         self.matmul_gated = matmul.matmul_gated
         self.matmul_fp8 = matmul.matmul_fp8
         self.matmul_packed = packed.matmul_packed

@@ -35,7 +35,7 @@ class RankGroup:
 
     def _run(self, operation: str, tensor: Tensor, options: Any) -> None:
         if self._nccl is None:
-            on_host = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+            on_host = tensor.to("cpu", torch.float32 if tensor.itemsize == 2 else tensor.dtype)
             self._on_host(operation, on_host, options)
             tensor.copy_(on_host)
             return

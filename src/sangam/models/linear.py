@@ -63,7 +63,7 @@ class DenseLinear(Linear):
         elif epilogue == "add":
             out.addmm_(x, self.weight.T)
         elif self.bias is None:
-            torch.mm(x, self.weight.T, out=out)
+            space.kernels.matmul(x, self.weight, out)
         else:
             torch.addmm(self.bias, x, self.weight.T, out=out)
 

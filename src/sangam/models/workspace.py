@@ -26,7 +26,7 @@ def _buffer_sizes(spec: ModelSpec, rows: int, sharded: bool) -> dict[str, int]:
         "partial": rows * spec.hidden_size * sharded,  # one rank's term of a layer's output
         "qkv": rows * qkv_size,
         "branches": two_branches,  # the outputs of DiffusionGemma's sublayers, before their norms
-        "expert_inputs": two_branches,  # of its experts, and of its router
+        "expert_inputs": two_branches,  # of its experts and its router, or of self-conditioning
         # Attention's output, or SwiGLU's.
         "mixed": rows * max(query_size, mlp_size, per_row * spec.expert_size),
         # SwiGLU's input, the experts' outputs, the head's queries, or logits.
@@ -45,7 +45,8 @@ class Workspace:
     def __init__(self, spec: ModelSpec, kernels: Kernels, rows: int, like: Tensor, sharded: bool) -> None:
         self.kernels = kernels
         self.buffers = {
-            name: like.new_empty(size) for name, size in _buffer_sizes(spec, rows, sharded).items()
+            name: like.new_empty(size, dtype=kernels.term_dtype if name == "branches" else None)
+            for name, size in _buffer_sizes(spec, rows, sharded).items()
         }
         self.row_scales = like.new_empty(rows, dtype=torch.float32)
         self.expert_scratch = ExpertScratch.new(spec.gating, rows, like.device) if spec.gating else None

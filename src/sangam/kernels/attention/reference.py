@@ -1,7 +1,7 @@
 """Attention in plain PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +12,8 @@ from torch.nn import functional
 from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV, Span
 
 _MASK_SIZE = 1 << 24  # the most rows times keys in one call, which bounds the memory of long contexts
+# Attention itself: from the queries, keys, values, any mask and any scale to the result.
+Mix = Callable[[Tensor, Tensor, Tensor, Tensor | None, float | None], Tensor]
 
 
 def attention_table_size(rows: int, spans: int) -> int:
@@ -31,6 +33,7 @@ def attention(
     out: Tensor,
     scale: float | None = None,
     window: int = 0,
+    mix: Mix | None = None,
 ) -> None:
     """`queries` and `out` are [rows, heads * head_size]."""
     for span in work.spans:
@@ -52,14 +55,15 @@ def attention(
         at_once = max(_MASK_SIZE // cached.shape[3], 1)
         for start in range(0, span.rows, at_once):
             part = slice(start, start + at_once)
-            out[rows][part] = _attend(queries[rows][part], cached, firsts[part], limits[part], scale)
+            seen = _seen_keys(cached, firsts[part], limits[part])
+            out[rows][part] = (mix or _mix)(queries[rows][part], *seen, scale)
 
 
 class PlainAttention:
     """The attention of one kind of layer. Its methods are those above, which `Kernels` has for one kind."""
 
-    def __init__(self, shape: AttentionShape) -> None:
-        self.shape = shape
+    def __init__(self, shape: AttentionShape, mix: Mix | None = None) -> None:
+        self.shape, self._mix = shape, mix
 
     def table_size(self, rows: int, spans: int) -> int:
         return attention_table_size(rows, spans)
@@ -68,20 +72,18 @@ class PlainAttention:
         fill_attention_table(spans, rows, table)
 
     def run(self, queries: Tensor, work: AttentionWork, kv: PagedKV, layer: int, out: Tensor) -> None:
-        attention(queries, work, kv, layer, out, self.shape.scale, self.shape.window)
+        attention(queries, work, kv, layer, out, self.shape.scale, self.shape.window, self._mix)
 
 
-def _attend(
-    queries: Tensor, cached: Tensor, firsts: list[int], limits: list[int], scale: float | None
-) -> Tensor:
-    """Each row attends to the `cached` keys from its first up to its limit."""
+def _seen_keys(cached: Tensor, firsts: list[int], limits: list[int]) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The keys, values and mask by which each row sees what is `cached` from its first up to its limit."""
     begin, end = min(firsts), max(limits)
     key, value = cached[:, :, :, begin:end]
     seen = None
     if max(firsts) > begin or min(limits) < end:
         positions, (low, high) = np.arange(begin, end), np.array([firsts, limits])[..., None]
-        seen = torch.from_numpy((low <= positions) & (positions < high)).to(queries.device)
-    return _mix(queries, key, value, seen, scale)
+        seen = torch.from_numpy((low <= positions) & (positions < high)).to(key.device)
+    return key, value, seen
 
 
 def _attend_in_ranges(

@@ -16,14 +16,17 @@ from sangam.kernels.packed.reference import product
 
 def choose_experts(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's experts and their shares, both [rows, per_row]. A tie goes to the lower number."""
+    return rank_experts(x.float() @ experts.scorer.float().T, experts)
+
+
+def rank_experts(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     gating = experts.gating
-    logits = x.float() @ experts.scorer.float().T
     scores = (logits.sigmoid() if gating.sigmoid else logits.softmax(1)).nan_to_num()
     merits = scores if experts.bias is None else scores + experts.bias
     if gating.capacity:
-        blocks = functional.pad(merits, (0, 0, 0, -len(x) % gating.block), value=-math.inf)
+        blocks = functional.pad(merits, (0, 0, 0, -len(logits) % gating.block), value=-math.inf)
         left_out = _best_first(blocks.unflatten(0, (-1, gating.block)).amax(1))[:, gating.capacity :]
-        merits = merits.scatter(1, left_out.repeat_interleave(gating.block, 0)[: len(x)], -math.inf)
+        merits = merits.scatter(1, left_out.repeat_interleave(gating.block, 0)[: len(logits)], -math.inf)
     if gating.kept_groups < gating.groups:
         grouped = merits.unflatten(1, (gating.groups, -1))
         dropped = _best_first(grouped.topk(2).values.sum(2))[:, gating.kept_groups :]
@@ -34,7 +37,7 @@ def choose_experts(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
     if experts.factors is not None:
         shares = shares * experts.factors[picks]
-    shared = torch.arange(gating.experts, gating.all_experts, device=x.device).expand(len(x), -1)
+    shared = torch.arange(gating.experts, gating.all_experts, device=picks.device).expand(len(picks), -1)
     return torch.cat((picks, shared), 1), functional.pad(shares * gating.scale, (0, gating.shared), value=1)
 
 

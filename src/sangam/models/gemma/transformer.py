@@ -113,14 +113,14 @@ class GemmaTransformer(Transformer):
         return states
 
     def condition(self, probabilities: Tensor, signal_rows: Tensor) -> None:
-        soft = self._space.view("branches", len(probabilities), self.spec.hidden_size)
-        torch.mm(probabilities, self._embedding[: probabilities.shape[1]], out=soft)
+        soft = self._space.view("expert_inputs", len(probabilities), self.spec.hidden_size)
+        self.kernels.matmul(probabilities, self._embedding[: probabilities.shape[1]].T, soft)
         self.kernels.scatter(soft, signal_rows, self._signals[1:])
 
     def _embed(self, tokens: Tensor, rows: TrunkRows, hidden: Tensor) -> None:
         assert rows.is_open is not None and rows.signal_row is not None
         kernels, eps, scale = self.kernels, self.spec.norm_eps, self._embedding_scale
-        signal, term = self._pair("branches", hidden)
+        signal, term = self._pair("expert_inputs", hidden)
         kernels.embed(tokens, rows.token_index, self._embedding, 0, hidden)
         kernels.gather(self._signals, rows.signal_row, signal)
         # The signal should be scaled as an embedding is. Under its norm, that comes to a smaller epsilon.
