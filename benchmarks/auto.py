@@ -235,7 +235,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # a run makes many objects and few cycles
     runs, missed = Runs(arguments.cache, arguments.seeds), 0
     for model in arguments.models:
-        setup = Setup.choose(Settings(gpus=GPUS), arguments.profile, model)
+        setup = Setup.choose(Settings(gpus=GPUS, max_num_seqs=128), arguments.profile, model)
         steady, shifting, at_once = points(setup, runs, arguments.azure)
         for title, row, chosen in (
             ("within 5% of the best fixed setting", steady_row, steady),

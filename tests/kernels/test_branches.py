@@ -91,7 +91,7 @@ def test_drafting_and_verifying():
 def test_a_branch_sees_itself_and_the_cached_keys_outside_its_block(group, dtype, hopper, page_size):
     torch.manual_seed(0)
     kv_heads, head_size, first_scratch = (8, 128, 2048) if ON_GPU else (1, 32, 384)
-    kernels = fused(group * kv_heads, kv_heads, head_size, dtype, hopper, 132 if ON_GPU else 16)
+    kernels = fused(group * kv_heads, kv_heads, head_size, dtype, hopper, 264 if ON_GPU else 16)
     width = (first_scratch + 128) // page_size
     table = torch.randperm(2 * width).int().view(2, -1).to(DEVICE)
     kv = PagedKV(randn(1, 2, 2 * width, kv_heads, page_size, head_size, dtype=dtype), table)

@@ -120,6 +120,7 @@ def test_real_sizes(scheme, hopper):
     for rows, epilogue in (4, "silu"), (13, "add"), (32, "add"), (100, "store"), (1100, "gelu"):
         assert_like_the_dequantized_product(kernels, codes, rows, HALF, epilogue)
     assert_like_the_dequantized_product(kernels, codes, 7, torch.float16, "store")
+    assert_like_the_dequantized_product(kernels, random_codes(scheme, 6144, 1024), 8, HALF, "store")
 
 
 @pytest.mark.parametrize(

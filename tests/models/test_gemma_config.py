@@ -76,7 +76,7 @@ def test_both_kinds_of_layer_are_sharded():
         (with_text(num_experts=None), "lacks num_experts"),
         (with_text(sliding_window=0), "invalid sliding_window"),
         (with_text(final_logit_softcapping=-1), "invalid final_logit_softcapping"),
-        (with_text(num_hidden_layers=4), "30 layer_types"),
+        (with_text(num_hidden_layers=4, layer_types=["sliding_attention"] * 30), "30 layer_types"),
         (with_text(layer_types=["chunked_attention"] * 30), "invalid layer_types"),
         (with_text(num_global_key_value_heads=3), "full_attention layers 16 heads and 3 KV heads"),
         (with_text(per_layer_config=BY_LAYER | {"0": {"head_dim": 128}}), "several shapes"),

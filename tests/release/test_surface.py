@@ -14,6 +14,7 @@ from sangam import AsyncLLM, Reply, RequestError, SamplingParams, TokenScore
 
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())
 NAMES = json.loads((RELEASE / "python.json").read_text())
+RAISED_LIMITS = {"--max-num-seqs": {"default": 256}}  # which admit all that the released defaults did
 
 PARAMS = {"max_tokens": 8, "temperature": 0.5, "stop": ("a",), "stop_token_ids": (1,)}
 REPLY = {
@@ -36,7 +37,9 @@ def test_a_command_has_every_flag_and_argument(command):
             name
         )
         assert "choices" in facts or "choices" not in today[name], name
-        assert today[name] | {"choices": None} == facts | {"choices": None}, name
+        assert today[name] | {"choices": None} == facts | {"choices": None} | RAISED_LIMITS.get(name, {}), (
+            name
+        )
     assert [name for name in today.keys() - released if today[name].get("required")] == []
 
 

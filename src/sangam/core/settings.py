@@ -75,10 +75,10 @@ class Settings:
     token_budget: TokenBudget = _setting(
         None,
         "The Batcher's tokens for each step (tau), or auto to follow the load. By default "
-        f"{LARGEST_AUTO_BUDGET} on a lone worker, and auto on several.",
+        f"{LARGEST_AUTO_BUDGET} on a lone worker, or twice that for many small experts, and auto on several.",
         (1, 2**17),
     )
-    max_num_seqs: int = _setting(128, "Requests at once on a worker.", (1, 4096))
+    max_num_seqs: int = _setting(256, "Requests at once on a worker.", (1, 4096))
     max_pending: int = _setting(4096, "Requests that may wait; more get a 429.", (1, 2**24))
     request_timeout: float | None = _setting(
         None, "Seconds after which a request is given up. By default, never.", (0.001, math.inf)

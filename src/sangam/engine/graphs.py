@@ -7,10 +7,14 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 from sangam.core.step import Step
+from sangam.models.spec import ModelSpec
 
-# In rows. A larger step runs for far longer than its kernel launches take, so it needs no graph. From 512
-# on, the sizes are whole GEMM tiles, so the padding is nearly free.
-GRAPH_SIZES = (*range(32, 512, 32), *range(512, 2049, 128))
+# In rows. From 512 on, the sizes are whole GEMM tiles, so the padding is nearly free.
+_SIZES = (8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 12289, 256))
+_USUAL_ROWS = 2048
+_LAUNCH_MULTIPLICATIONS = (
+    4.5e11  # a GPU does so many in about the time that launching a layer's kernels takes
+)
 
 
 class StepInputs(Protocol):
@@ -18,6 +22,12 @@ class StepInputs(Protocol):
 
 
 T = TypeVar("T", bound=StepInputs)
+
+
+def graph_sizes(spec: ModelSpec, step_rows: int) -> tuple[int, ...]:
+    """The rows of a model's graphs. A larger step runs for longer than its launches take, so needs none."""
+    rows = max(_USUAL_ROWS, _LAUNCH_MULTIPLICATIONS * spec.layers / spec.active_projection_parameters)
+    return tuple(size for size in _SIZES if spec.routing_block <= size <= min(rows, step_rows))
 
 
 def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:

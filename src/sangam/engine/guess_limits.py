@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from sangam.core.request.branches import DUMMY_GUESSES, SMALL_BLOCK
-from sangam.core.scheduling.capacity import GuessLimits
+from sangam.core.scheduling.capacity import USUAL_BLOCK, GuessLimits
 from sangam.core.settings import Settings
-from sangam.engine.graphs import GRAPH_SIZES
+from sangam.engine.graphs import graph_sizes
 from sangam.engine.runner import Runner
 from sangam.models.spec import ModelSpec
 from sangam.models.workspace import LOGIT_ROWS
@@ -41,7 +41,9 @@ def warm_up_branches(runner: Runner, limits: GuessLimits, graphs: bool) -> Guess
     assert runner.branches is not None
     if not runner.model.kernels.capturable:
         return limits  # the reference would wait for the device, so no row is free
-    sizes = [size for size in GRAPH_SIZES if size <= limits.rows]
+    spec = runner.model.spec
+    block = spec.block_length or spec.causal_block or USUAL_BLOCK
+    sizes = [size for size in graph_sizes(spec, limits.rows) if size >= min(block, USUAL_BLOCK)]
     if limits.guesses is None:
         limits = _measured(runner, limits, sizes)
         if limits.acceptance is None:

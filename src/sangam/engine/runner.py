@@ -17,7 +17,7 @@ from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import Capacity
 from sangam.core.step import NewSequence, Step, StepResult
 from sangam.engine.branches import BranchRunner, PendingBranches
-from sangam.engine.graphs import GRAPH_SIZES, Graphed
+from sangam.engine.graphs import Graphed, graph_sizes
 from sangam.engine.inputs import HeadInputs, TrunkInputs, adapter_of
 from sangam.engine.logits_processing import LogitsProcessor, ProcessedPass, needs_processing
 from sangam.engine.packing import to_host
@@ -30,6 +30,7 @@ from sangam.text.grammar import Grammars
 # A prefill's KV can be sent layer by layer only if the step runs eagerly. Below this many rows the kernel
 # launches would take longer than the step, so it is faster to replay a graph and send all the KV afterwards.
 _MIN_STREAMED_ROWS = 512
+_MOST_GRAPHED_CANDIDATES = 2048  # the head has few kernels to launch, and padding it is dear
 _ONE_TOKEN = Decoding(gen_length=1, max_tokens=1, block_length=1)
 _PROCESSED_EXAMPLES = (  # between them they load the kernels that logits processing uses
     replace(_ONE_TOKEN, logit_bias=((0, 1.0),), presence_penalty=1.0, repetition_penalty=2.0, logprobs=1),
@@ -149,13 +150,13 @@ class Runner:
         if not self._choice.is_cuda:
             return
         example = self.example(2)
-        sizes = [size for size in GRAPH_SIZES if size <= self._capacity.step_rows]
+        sizes = graph_sizes(self.model.spec, self._capacity.step_rows)
         trunks, heads = zip(*filter(None, (self._plain, self._adapted)), strict=True)
         if graphs and self.model.kernels.capturable:
             progress(f"capturing CUDA graphs of {len(sizes)} sizes")
             gc.collect()  # freeing an old graph during a capture would spoil it
             for size in sizes:
-                for part in trunks + heads:
+                for part in trunks + heads * (size <= _MOST_GRAPHED_CANDIDATES):
                     self.slots.add(example.new_sequences)
                     part.capture(size, min(size, self._capacity.slots), example)
         else:

@@ -10,8 +10,8 @@ import torch
 from sangam.core.errors import ConfigError
 from sangam.core.layout import Role
 from sangam.core.scheduling.capacity import Capacity, GuessLimits, WindowPool
-from sangam.core.scheduling.sizing import SlidingLayers, fit_capacity
-from sangam.core.settings import Settings
+from sangam.core.scheduling.sizing import MemoryBudget, SlidingLayers, fit_capacity
+from sangam.core.settings import LARGEST_AUTO_BUDGET, Settings
 from sangam.engine.guess_limits import choose_limits, warm_up_branches
 from sangam.engine.memory import measure_memory
 from sangam.engine.runner import Runner
@@ -35,6 +35,8 @@ from sangam.text.vocabulary import load_vocabulary
 
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
 _MAX_POOL_ROWS = 2**31 - 1  # the attention kernel numbers the pool's rows in 32 bits
+_FEW_EXPERT_ROWS = 256
+_SPARE_SHARE = 1 / 16
 _TOO_BIG = "spread the model over more GPUs with --tensor-parallel-size, or shrink it with --quantization"
 
 
@@ -87,7 +89,7 @@ def load(
     size = scratch_tokens * spec.kv_groups[0].token_size * dtype.itemsize
     memory = memory.take(size, "the KV of guesses", "give --speculation off")
     capacity = fit_capacity(
-        settings,
+        _with_mixture_budget(settings, spec, dtype, memory) if device.type == "cuda" else settings,
         role,
         checkpoint.max_model_len,
         memory,
@@ -149,6 +151,18 @@ def load(
     return Loaded(runner, capacity, weights, grammars, limits)
 
 
+def _with_mixture_budget(
+    settings: Settings, spec: ModelSpec, dtype: torch.dtype, memory: MemoryBudget
+) -> Settings:
+    """Double the default token budget where it gives each expert too few rows to pay for reading it."""
+    gating, doubled = spec.gating, 2 * LARGEST_AUTO_BUDGET
+    if settings.token_budget is not None or gating is None:
+        return settings
+    starved = LARGEST_AUTO_BUDGET * gating.chosen <= _FEW_EXPERT_ROWS * gating.experts
+    affordable = activation_bytes(spec, doubled, dtype) <= memory.available * _SPARE_SHARE
+    return replace(settings, token_budget=doubled) if starved and affordable else settings
+
+
 def _most_tokens(layers: KVGroup) -> int:
     return _MAX_POOL_ROWS // (layers.token_size // layers.head_size)
 
@@ -171,8 +185,9 @@ def _sliding_layers(spec: ModelSpec, dtype: torch.dtype) -> SlidingLayers | None
 def _smallest(capacity: Capacity, group: RankGroup) -> Capacity:
     """What every rank can hold."""
     sliding = capacity.sliding and WindowPool(*map(group.minimum, astuple(capacity.sliding)))
-    pages, max_length = group.minimum(capacity.pages), group.minimum(capacity.max_length)
-    return replace(capacity, pages=pages, max_length=max_length, sliding=sliding)
+    sizes = capacity.pages, capacity.max_length, capacity.token_budget
+    pages, max_length, budget = map(group.minimum, sizes)
+    return replace(capacity, pages=pages, max_length=max_length, token_budget=budget, sliding=sliding)
 
 
 def open_device(name: str) -> torch.device:

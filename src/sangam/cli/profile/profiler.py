@@ -19,7 +19,7 @@ from sangam.core.scheduling.capacity import USUAL_BLOCK
 from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.settings import Settings, flag_of
 from sangam.core.step import KVTransfer, Step
-from sangam.engine.graphs import GRAPH_SIZES
+from sangam.engine.graphs import graph_sizes
 from sangam.engine.loop import WorkerLoop
 from sangam.engine.memory import measure_memory
 from sangam.engine.runner import PendingResult, Runner
@@ -97,7 +97,7 @@ def measure(
         kv_token_bytes=pool.nbytes // (loaded.capacity.pages * loaded.capacity.page_size),
         step_row_bytes=activations // rows,
         link_bytes_per_s=link_bytes_per_s,
-        step=fit_step_cost(samples, GRAPH_SIZES if graphed else ()),
+        step=fit_step_cost(samples, graph_sizes(loaded.weights.spec, rows) if graphed else ()),
         samples=tuple(samples),
     )
 

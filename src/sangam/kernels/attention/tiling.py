@@ -25,7 +25,7 @@ RECORD = 8
 MAX_NARROW_ROWS = 64
 USUAL_PARTS = 8  # a tile gets more only if each has `_LONG_PART` keys
 _LONG_PART = 1024
-NARROW_COST = 0.7  # of a key in a narrow tile, against one in a wide tile
+_NARROW_COST = 0.85  # of a key in a narrow tile, against one in a wide tile
 
 
 @dataclass(frozen=True)
@@ -90,11 +90,12 @@ class Tiling:
 
     def _wide_processors(self, wide: list[int], narrow: list[int]) -> int:
         """Wide tiles are bound by arithmetic and narrow ones by memory, so they are best run side by side."""
-        if len(narrow) // RECORD < 2 * self.parts:  # too few to keep their multiprocessors evenly busy
+        # With GQA, narrow tiles are bound by arithmetic too. Few cannot keep their share evenly busy.
+        if self.group > 1 or len(narrow) // RECORD < 2 * self.parts:
             return self.processors
         own, other = (sum(records[5::RECORD]) - sum(records[4::RECORD]) for records in (wide, narrow))
         works = len(wide) // RECORD * self.kv_heads
-        share = self.processors * own / (own + NARROW_COST * other)
+        share = self.processors * own / (own + _NARROW_COST * other)
         rounds = max(int(works / share), math.ceil(works / self.processors))
         return math.ceil(works / rounds)
 

@@ -27,7 +27,6 @@ class NarrowTile(NamedTuple):
     rows: int
     columns: int
     warps: int
-    fetch: int = 0
 
 
 # Keyed by the most rows of a product.
@@ -61,7 +60,10 @@ def choose_narrow_tile(x: Tensor, weight: PackedMatrix, gpu: GPU) -> NarrowTile 
     whole = chunks * run * 16 // weight.scheme.bits == weight.inputs and width % 32 == 0
     if len(x) > 16 or x.itemsize > 2 or weight.group_of is not None or not whole or not gpu.has_gluon:
         return None
-    return NarrowTile(8, 16, 4) if len(x) <= 8 else NarrowTile(16, 32, 4)
+    if len(x) > 8:
+        return NarrowTile(16, 32, 4)
+    # Adding up the warps' sums takes time, so they are many only where few programs share the depth.
+    return NarrowTile(8, 32, 8) if width <= 32 * gpu.processors else NarrowTile(8, 16, 4)
 
 
 class PackedProduct:
@@ -140,7 +142,7 @@ def _launch_narrow(
 
     multiply_narrow[weight.shape[0] // tile.columns,](
         x, *_tensors(weight)[:-1], bias, out, len(x), *weight.shape, weight.scheme.kind, _group(weight),
-        weight.words.shape[-1], tile.rows, tile.columns, tile.fetch, epilogue, gpu.native_hopper,
+        weight.words.shape[-1], tile.rows, tile.columns, epilogue, gpu.native_hopper,
         num_warps=tile.warps, launch_pdl=gpu.native_hopper,
     )  # fmt: skip
 

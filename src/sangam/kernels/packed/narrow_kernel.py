@@ -11,10 +11,6 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from sangam.kernels.dependent_launch import await_inputs
 from sangam.kernels.packed.kernel import dequantize, finish, load_groups
 
-_FETCH = gl.constexpr(
-    "{ .reg .pred some; setp.gt.s32 some, $2, 0; @some cp.async.bulk.prefetch.L2.global [$1], $2; } // $0"
-)
-
 
 @gluon.jit
 def _along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
@@ -85,7 +81,6 @@ def multiply_narrow(
     RUN: gl.constexpr,
     ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
-    FETCH: gl.constexpr,
     MODE: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> None:
@@ -104,11 +99,6 @@ def multiply_narrow(
 
     # No kernel writes the weights, so they are on their way while the previous one ends.
     weights = _load_weights(own, scales, zeros, outputs, _along(0, WARPS, LEFT), SHAPE, KIND, GROUP)
-    if FETCH:
-        chunks = WARPS + gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-        sizes = gl.where(chunks < min(DEPTH // CHUNK, WARPS * (1 + FETCH)), 2 * COLUMNS * RUN, 0)
-        starts = words + (chunks * WIDTH + first_column) * RUN
-        gl.inline_asm_elementwise(_FETCH, "=r,l,r", [starts, sizes], gl.int32, is_pure=False, pack=1)
     await_inputs(EARLY)
     inputs = _load_inputs(x, _along(0, WARPS, RIGHT), SHAPE)
     sums = gl.zeros((WARPS, COLUMNS, ROWS), gl.float32, SUMS)

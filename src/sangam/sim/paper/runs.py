@@ -44,7 +44,7 @@ class Point(NamedTuple):
     layout: str
     rate: float
     token_budget: int = 1024
-    slots: int = Settings.max_num_seqs
+    slots: int = 128
 
     def __str__(self) -> str:
         alone = ", one at a time" if self.slots == 1 else ""
