@@ -41,6 +41,7 @@ class Generation:
         # Copied as they settle, because a replay rewinds the state.
         self._token_ids: list[int] = []
         self._commit_passes: list[int] = []
+        self._final_after: list[int] = []  # how many passes it took to make each token final
         self._scores: dict[int, TokenScore] = {}  # by offset, until delivered
         self._speculated: list[int] = []  # the numbers of the passes that needed no forward, ascending
         self._drafts = drafts
@@ -69,6 +70,7 @@ class Generation:
             self.first_token_at = self.first_token_at or time.monotonic()
             self._token_ids += state.canvas[start:stop]
             self._commit_passes += state.commit_passes[start:stop]
+            self._final_after += [state.passes] * (stop - start)
         if (stop > start or self._drafts) and not (self._hold or self._changed.is_set()):
             if self._delivered and self._pacer and self._pacer.behind:
                 self._hold = asyncio.get_running_loop().call_later(HOLD_S, self._end_hold)
@@ -85,9 +87,7 @@ class Generation:
 
         More may have run since, or in the same forward.
         """
-        if self.state.decoding.method != "unmask":
-            return self.state.passes
-        return max(self._commit_passes[: self._delivered - unused], default=0) + 1
+        return max(self._final_after[: self._delivered - unused], default=1)
 
     def end(self, error: Exception | None) -> None:
         self._error = error
