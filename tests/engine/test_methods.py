@@ -258,3 +258,14 @@ def test_block_routing_alone_decides_which_block_lengths_are_refused():
     assert with_blocks_of_16(gating=shared_engine(LLADA21).spec.gating).block_length == 16
     with pytest.raises(RequestError, match="multiple of 32"):
         with_blocks_of_16(edit_tokens=None, method="unmask")
+
+
+def test_a_cached_prefix_that_has_lost_half_a_block_is_cut_back_for_block_routing():
+    engine = MethodEngine(LLADA22, page_size=16, kv_cache_tokens=128, max_model_len=128)
+    fields = {"max_tokens": 1, "threshold": 0, "max_post_steps": 0}
+    expected = trace(engine.ask(range(64), **fields))
+    pages = engine.scheduler.pages
+    pages.release(pages.allocate(5))  # evicts the last of the prompt's four
+    engine.steps.clear()
+    assert trace(engine.ask(range(64), **fields)) == expected
+    assert engine.steps[0] == {1: range(32, 96)}

@@ -176,6 +176,7 @@ def _block_causal(params: SamplingParams, prompt_length: int, block: int, limits
     return {
         "causal": True,
         "lead": prompt_length % block,
+        "routing_block": limits.method.routing_block,
         "sub_block": limits.sub_block if params.steps is None else None,
         "cache_salt": (params.cache_salt or "") if shares else None,
         "suffix_window": None,

@@ -54,6 +54,7 @@ class Decoding:
     # For block-causal models, whose blocks are counted from position 0:
     causal: bool = False
     lead: int = 0  # how many of the prompt's last tokens are in the first block
+    routing_block: int = 1  # the model's routers see so many positions together, so no pass may cut them
     sub_block: int | None = None  # if set, a block is unmasked in parts of this size, from left to right
     cache_salt: str | None = None  # requests with the same one share KV; None shares nothing
     # For the methods in `methods/`, which are all block-causal:

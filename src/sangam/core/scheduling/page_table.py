@@ -23,13 +23,15 @@ class PageTable:
         self._found: tuple[list[int], list[int]] = [], []
         self._passed = 0  # how many entries of `window_pages` are NO_PAGE
 
-    def look_up(self, hashes: Sequence[bytes]) -> int:
+    def look_up(self, hashes: Sequence[bytes], multiple: int) -> int:
         """Find the longest cached prefix of the pages with these hashes, and return how many pages it has.
 
-        A prefix is of use only if the window before its end is cached too. Any other request that takes
-        pages may evict them, so call this right before `fits` or `take`.
+        A prefix is of use only if its pages are a `multiple` of so many, and the window before its end is
+        cached too. Any other request that takes pages may evict them, so call this right before `fits` or
+        `take`.
         """
         pages, window_pages = self._pool.find(hashes), []
+        del pages[len(pages) // multiple * multiple :]
         if self._capacity.sliding:
             window_pages = [self._window_pool.page_of(digest) for digest in hashes[: len(pages)]]
             usable = run_start = 0

@@ -4,6 +4,7 @@ In such a model a finished block's KV never changes, so requests can share it an
 Under full attention a position's KV depends on every token after it too, so neither is possible.
 """
 
+import math
 from array import array
 from dataclasses import replace
 from hashlib import sha256
@@ -28,9 +29,9 @@ class Prefix:
 
     def look_up(self, state: RequestState, first_row: int) -> None:
         """Find the cached pages that hold its KV before `first_row`, for the page table to take."""
-        self.filled = self.reused = (
-            self._table.look_up(self._hashes_until(state, first_row)) * self._page_size
-        )
+        size = self._page_size
+        multiple = math.lcm(state.decoding.routing_block, size) // size
+        self.filled = self.reused = self._table.look_up(self._hashes_until(state, first_row), multiple) * size
 
     def cut(self, block: int, rows: range, budget: int) -> int:
         """Choose how many rows the next prefill runs: all up to the end of `rows`, or some whole blocks."""
