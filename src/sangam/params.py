@@ -39,7 +39,9 @@ class SamplingParams:
     """
 
     model: str | None = optional("The name of an adapter, or of the served model, which is the default.")
-    max_tokens: Int | None = _flag("Most tokens to return. By default, the whole canvas.", ge=1, le=_MAX_INT)
+    max_tokens: Int | None = _flag(
+        "Most tokens to return. By default, the whole canvas or context.", ge=1, le=_MAX_INT
+    )
     max_completion_tokens: Int | None = optional("Overrides max_tokens.", ge=1, le=_MAX_INT)
     gen_length: _Length | None = _flag(
         "Canvas size, rounded up to whole blocks. By default max_tokens, or 256, as far as fits. A "
