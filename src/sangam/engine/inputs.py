@@ -65,12 +65,11 @@ class TrunkInputs:
                 positions, token_index = host["position"][start:end], host["token_index"][start:end]
                 positions[:] = slots.positions[index]
                 # The rows before `middle` follow the model's causal mask, and the others see every key.
-                block = decoding.attention_block
                 middle = end - (pass_.keys - (pass_.open_from or pass_.keys)) if decoding.causal else start
                 if start < middle:
+                    host["limits"][start:middle] = block = decoding.attention_block
                     spans.append(Span(start, middle - start, slot, rows[middle - start - 1] + 1, block))
                     adapters.append(decoding.adapter)
-                    host["limits"][start:middle] = (positions[: middle - start] // block + 1) * block
                 if middle < end:
                     spans.append(Span(middle, end - middle, slot, pass_.keys))
                     adapters.append(adapter_of(pass_, decoding))
@@ -83,6 +82,8 @@ class TrunkInputs:
                     first = np.array(seq.prompt + first_canvas(decoding))
                     token_index[first[positions] == MASKED] = slots.always_masked
             host["kv_row"][end:] = -1
+            if limited:  # so far each row has the size of its block, and it sees up to that block's end
+                host["limits"][:end] *= host["position"][:end] // host["limits"][:end] + 1
             if self._gemma:
                 self._gemma.fill(step, self.rows, host)
             if self.rows.adapters is not None:

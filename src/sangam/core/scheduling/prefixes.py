@@ -52,6 +52,8 @@ class Prefix:
                 self.complete, pass_ = True, replace(pass_, prefill=True, rows=range(start, pass_.keys))
             else:
                 self.filled, pass_ = end, Pass(pass_.number, True, range(start, end), end, [], Commit())
+        if pass_.keys // self._page_size <= self._published:
+            return pass_
         final = min(pass_.open_from or pass_.keys, state.exact_end)
         if final // self._page_size > self._published:
             hashes = self._hashes_until(state, final)
