@@ -12,6 +12,7 @@ from sangam.kernels.gemma import launch as gemma
 from sangam.kernels.gpu import GPU
 from sangam.kernels.lora import launch as lora
 from sangam.kernels.matmul import launch as matmul
+from sangam.kernels.matmul.reference import matmul as library_matmul
 from sangam.kernels.packed import launch as packed
 from sangam.kernels.rowwise import launch as rowwise
 from sangam.kernels.sampling import launch as sampling
@@ -38,6 +39,7 @@ class TritonKernels(Kernels):
         self.add_mlps = partial(gemma.add_mlps, gpu)
         self.norm_heads_and_store = partial(gemma.norm_heads_and_store, gpu)
         self.scatter = gemma.scatter
+        self.matmul = library_matmul
         self.matmul_gated = partial(matmul.matmul_gated, gpu)
         self.matmul_fp8 = partial(matmul.matmul_fp8, gpu)
         self.matmul_packed = packed.PackedProduct(gpu, device).run
