@@ -111,6 +111,17 @@ def test_a_causal_block_that_is_ending_sits_out_a_step_if_enough_others_go_on(ca
         assert finish(scheduler, scheduler.schedule())[0].offsets == [4]
 
 
+@pytest.mark.parametrize(("others", "ahead"), [(ENOUGH_DECODES // 2, True), (ENOUGH_DECODES // 2 - 1, False)])
+def test_half_as_many_others_are_enough_if_their_blocks_are_wide(others, ahead):
+    scheduler = scheduler_of(pages=300, token_budget=2000, slots=32)
+    scheduler.handle(Prefill(0, 0, state_of(causal=True)))
+    run(scheduler, commits=2)
+    for request in range(1, 1 + others):
+        scheduler.handle(Prefill(request, 0, state_of(96, block_length=32, causal=True)))
+    scheduler.schedule()
+    assert scheduler.can_schedule_ahead() == ahead
+
+
 @pytest.mark.parametrize(
     ("keep", "cache", "stays"),
     [("all", "dual", True), ("resident", "dual", False), ("resident", "none", True), ("none", "none", False)],

@@ -140,7 +140,8 @@ class PackedLinear(Linear):
     """Weight-only quantization: 4-bit or 8-bit codes, which the product unpacks. Inputs are not rounded."""
 
     # The fused product unpacks the weights again for each tile of rows. From here on, once is faster.
-    UNPACK_FROM_ROWS = 640
+    UNPACK_FROM_ROWS = 512
+    _UNPACK_FP4_FROM_ROWS = 128  # whose codes take the most work
 
     def __init__(self, weight: PackedMatrix, bias: Tensor | None) -> None:
         super().__init__(weight.shape[0], weight.shape[1], bias)
@@ -154,7 +155,9 @@ class PackedLinear(Linear):
     ) -> None:
         if norm is not None:
             x = space.normed(x, norm)
-        if len(x) < self.UNPACK_FROM_ROWS:
+        if len(x) < (
+            self._UNPACK_FP4_FROM_ROWS if self.weight.scheme.kind == "fp4" else self.UNPACK_FROM_ROWS
+        ):
             space.kernels.matmul_packed(x, self.weight, self.bias, out, epilogue)
         else:
             dense = space.view("unpacked", self.outputs, self.inputs)

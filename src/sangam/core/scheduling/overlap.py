@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 from sangam.core.request.policies import is_refresh
+from sangam.core.scheduling.capacity import USUAL_BLOCK
 from sangam.core.scheduling.sequence import WorkerSequence, outlasts_pass
 from sangam.core.scheduling.speculation import Speculator
 
 # With about this many decodes, leaving the device idle between two steps costs more than the extra step
-# that a request needs when it skips one.
+# that a request needs when it skips one. A wide block skips one step among many, so it counts twice.
 ENOUGH_DECODES = 24
 # A request with a grammar would skip every other step, which pays only if it lets so many others go on.
 OTHERS_PER_GRAMMAR = 3
@@ -39,8 +40,11 @@ def is_worth_going_ahead(running: Collection[WorkerSequence], speculator: Specul
         return True
     if waiting * OTHERS_PER_GRAMMAR <= len(ready) and waiting == sum(map(_awaits_grammar, running)):
         return True
-    causal = [seq.footprint.decode_rows for seq in ready if seq.prefix is not None]
-    return len(causal) >= ENOUGH_DECODES or sum(causal) >= most_rows
+    causal = [seq for seq in ready if seq.prefix is not None]
+    wide = sum(seq.method is None and seq.state.decoding.block_length >= USUAL_BLOCK for seq in causal)
+    return (
+        len(causal) + wide >= ENOUGH_DECODES or sum(seq.footprint.decode_rows for seq in causal) >= most_rows
+    )
 
 
 def _awaits_grammar(seq: WorkerSequence) -> bool:
