@@ -27,6 +27,7 @@ ON_THEIR_OWN = {
     "traces": [],
     "front": [],
 }
+ON_THE_HOST = {"small_on_cpu", "host_time", "router", "traces", "front"}
 PARTS = (*THROUGH_A_SERVER, *ON_THEIR_OWN)
 OLD_NAMES = {"exact": "defaults"}
 
@@ -41,10 +42,10 @@ def main():
     )
     parser.add_argument("--output", type=Path, help="a JSON file to add the reports to, for benchmarks.plot")
     arguments = parser.parse_args()
-    card, failed = serving.nvidia_smi("name"), False
+    card, failed = "No GPU" if set(arguments.parts) <= ON_THE_HOST else serving.nvidia_smi("name"), False
     saved = arguments.output and arguments.output.exists()
     results = json.loads(arguments.output.read_text())["reports"] if saved else []
-    print(f"{card}; baselines, targets and limits are for an H100 80GB HBM3", flush=True)
+    print(f"{card}; a GPU's baselines, targets and limits are for an H100 80GB HBM3", flush=True)
     for part in arguments.parts:
         if part in ON_THEIR_OWN:
             failed |= subprocess.call([sys.executable, "-m", f"benchmarks.{part}", *ON_THEIR_OWN[part]]) != 0

@@ -1,7 +1,8 @@
 """A 0.6B shape on the CPU: a decode and a prefill, beside their bare products and beside llama.cpp.
 
 The limit of a pass is the time of its layers' products and of the head's on 16 rows, with weights prepacked
-for oneDNN. It is timed between the passes, so that a busy machine slows both alike.
+for oneDNN. It is timed between the passes, so that a busy machine slows both alike. A CPU without
+products in bfloat16 has no limit for it, and shows float32's.
 """
 
 import argparse
@@ -31,12 +32,15 @@ from engines import Engine
 
 FOLDER = CONFIGS / "qwen3-0.6b-mdlm"
 PROMPT, CANVAS, BLOCK, HEAD_ROWS, BLOCKS, BOUND = 32, 256, 32, 16, 2, 1.6
+MOST_MEMORY = 1.5  # times the weights, for all that loading and a reply add to the process
+# The dtype, the quantization, and whether oneDNN is on.
 RUNS = {
-    "float32": ("float32", None),
-    "bfloat16": ("bfloat16", None),
-    "int8": ("auto", "int8"),
-    "int8-float32": ("float32", "int8"),
-    "int4": ("auto", "int4"),
+    "float32": ("float32", None, True),
+    "bfloat16": ("bfloat16", None, True),
+    "int8": ("auto", "int8", True),
+    "int8-float32": ("float32", "int8", True),
+    "int4": ("auto", "int4", True),
+    "plain": ("float32", None, False),
 }
 PARTS = (*RUNS, "llama.cpp")
 GGUF_TYPES = "BF16", "Q8_0", "Q4_0"
@@ -49,9 +53,7 @@ def seconds(function, *arguments):
 
 
 def bare_products(spec, dtype):
-    """A function that runs the products for so many rows, or None if oneDNN cannot prepack this dtype."""
-    if new_blocked((spec.hidden_size, spec.hidden_size), dtype) is None:
-        return None
+    """A function that runs the products for so many rows."""
     hidden, mkldnn = spec.hidden_size, torch.ops.mkldnn
     layer = (
         (spec.qkv_size, hidden),
@@ -71,13 +73,20 @@ def bare_products(spec, dtype):
     return run
 
 
-def time_passes(dtype, quantization):
-    """Prints a line, and returns whether the bound was kept. For the peak memory, it has its own process."""
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def time_passes(part):
+    """Prints a line, and returns the tokens a second and whether the bounds were kept."""
+    dtype, quantization, torch.backends.mkldnn.enabled = RUNS[part]
+    before = peak_bytes()
     engine = Engine(FOLDER, dtype=dtype, quantization=quantization, load_format="dummy", tokens_per_pass=2)
     prompt, weights, launch = list(range(PROMPT)), engine.loaded.weights, engine.launch
     engine.run([(prompt, Decoding(CANVAS, 2))])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    products = None if quantization else bare_products(engine.spec, weights.like.dtype)
+    memory = peak_bytes() - before
+    prepacked = [one for one in (weights.like.dtype, torch.float32) if new_blocked((1024, 1024), one)]
+    products = bare_products(engine.spec, prepacked[0]) if prepacked and not quantization else None
     times, limits = ({BLOCK: [], PROMPT + CANVAS: []} for _ in range(2))
 
     def timed_launch(step, after_kv):
@@ -90,20 +99,24 @@ def time_passes(dtype, quantization):
 
     engine.launch = timed_launch
     engine.run([(prompt, Decoding(CANVAS, BLOCKS * BLOCK))])
-    line, kept = f"{quantization or '':5}{str(weights.like.dtype).removeprefix('torch.'):10}", True
+    line, kept = f"{part:15}", memory < MOST_MEMORY * weights.nbytes
     for name, rows in ("decode", BLOCK), ("prefill", PROMPT + CANVAS):
         line += f"{name} {1000 * median(times[rows]):4.0f} ms"
         if products:
             ratio = median(own / limit for own, limit in zip(times[rows], limits[rows], strict=True))
-            line += f", {ratio:.2f} times its limit of {1000 * median(limits[rows]):.0f} (bound {BOUND})"
-            kept &= ratio <= BOUND
+            if prepacked[0] == weights.like.dtype:
+                line += f", {ratio:.2f} times its limit of {1000 * median(limits[rows]):.0f} (bound {BOUND})"
+                kept &= ratio <= BOUND
+            else:
+                line += f", {ratio:.2f} times float32's limit"
         line += "; "
     rate = BLOCK / (mean(times[PROMPT + CANVAS]) + (BLOCK / 2 - 1) * mean(times[BLOCK]))
     print(
-        f"{line}{rate:.1f} tokens/s; {weights.nbytes / 2**30:.2f} GiB of weights, peak {peak / 2**30:.2f}",
+        f"{line}{rate:.1f} tokens/s; the peak memory grew by {memory / 2**30:.2f} GiB, for "
+        f"{weights.nbytes / 2**30:.2f} of weights (bound {MOST_MEMORY} times)",
         flush=True,
     )
-    return kept
+    return rate, kept
 
 
 def write_gguf(path, spec):
@@ -167,13 +180,20 @@ def main():
         f"Decodes of {BLOCK} rows and prefills of {PROMPT + CANVAS}, on {torch.get_num_threads()} threads",
         flush=True,
     )
-    kept = True
+    rates, kept = {}, True
     for part in parser.parse_args().parts:
-        if part in RUNS:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                kept &= process.submit(time_passes, *RUNS[part]).result()
-        else:
+        if part not in RUNS:
             time_llama_cpp()
+            continue
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # for the peak memory
+            rates[part], within_bounds = process.submit(time_passes, part).result()
+        kept &= within_bounds
+    for unquantized in "float32", "bfloat16":
+        if unquantized in rates and "int8" in rates:
+            print(
+                f"int8 is {rates['int8'] / rates[unquantized]:.2f} times as fast as {unquantized} (bound 1)"
+            )
+            kept &= rates["int8"] > rates[unquantized]
     sys.exit(not kept)
 
 

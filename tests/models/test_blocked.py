@@ -9,9 +9,12 @@ from models.test_quantized import DATA, IDS, assert_same_reply, error
 from models.tiny import write_tiny
 from quantized import QUANTIZED, write_reference
 
+from sangam.core.settings import Settings
+from sangam.kernels.backend import Kernels
 from sangam.kernels.blocked import allocate, matrix
 from sangam.kernels.blocked.allocate import new_blocked
 from sangam.kernels.blocked.matrix import BlockedInt8Matrix, BlockedMatrix
+from sangam.kernels.matmul import reference as products
 from sangam.kernels.packed.codes import AT_LOAD, quantize
 
 GOLDEN = DATA / "golden"
@@ -58,7 +61,7 @@ def test_views_read_and_write_a_padded_matrix(dtype):
     assert error(held.multiply(x).float(), x.float() @ weights.float().T) < torch.finfo(dtype).eps * 4
 
 
-@pytest.mark.parametrize(("terms", "bound"), [(1, 2e-2), (2, 1e-4), (3, 5e-7)])
+@pytest.mark.parametrize(("terms", "bound"), [(1, 3e-2), (2, 1e-4), (3, 5e-7)])
 def test_each_int8_term_is_finer_and_rows_do_not_affect_each_other(terms, bound):
     needs(torch.int8)
     torch.manual_seed(0)
@@ -69,7 +72,31 @@ def test_each_int8_term_is_finer_and_rows_do_not_affect_each_other(terms, bound)
     product, exact = held.multiply(x), x.double() @ codes.dequantize().double().T
     assert not product[0].any() and not product[1:3].isfinite().any()
     assert all(error(product[row], exact[row]) < bound for row in (3, 4, 5))
-    assert held.multiply(x[5:]).equal(product[5:])
+    assert held.multiply(x[5].repeat(6, 1))[5].equal(product[5])
+
+
+def test_one_large_input_leaves_the_others_their_precision():
+    needs(torch.int8)
+    torch.manual_seed(0)
+    weights, x = torch.randn(256, 512), torch.randn(4, 512)
+    weights[:, 7], x[:, 7] = 0, 50
+    codes, held = quantize(weights, AT_LOAD["int8"]), new_blocked((256, 512), torch.int8, terms=1)
+    for half in slice(0, None, 2), slice(1, None, 2):
+        held[half].store(codes.codes[half], codes.row_scales[half])
+    assert error(held.multiply(x), x @ weights.T) < 0.06  # 0.11 or more without the rotation
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["qwen2-mdlm", "llada2"])
+def test_without_onednn_16_bits_are_multiplied_in_float32_and_no_less_exactly(family, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(products, "_SLAB_WEIGHTS", 1500)  # the last slab is shorter
+    assert products.is_faster_widened(torch.empty(len(IDS), 8, dtype=dtype))
+    exact = Engine(GOLDEN / family).logits(IDS)
+    engine = Engine(GOLDEN / family, dtype=str(dtype).removeprefix("torch."))
+    widened = engine.logits(IDS)
+    monkeypatch.setattr(products, "_FEWEST_WIDENED_ROWS", 10**6)
+    assert error(widened, exact) < 1.5 * error(engine.logits(IDS), exact)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
@@ -83,7 +110,7 @@ def test_a_model_has_the_same_logits_and_fingerprint(family, quantization, monke
 
 
 def test_diffusion_gemma_has_the_same_logits():
-    assert error(first_pass(blocked(start)), first_pass(start())) < 1e-5
+    assert error(first_pass(blocked(start, kernels=Kernels())), first_pass(start())) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["ct-int8-channel", "ct-mixed-head"])
@@ -129,10 +156,15 @@ def test_in_bfloat16_only_int8_at_load_rounds_the_inputs(folder, options, terms)
     assert error(engine.logits(IDS), Engine(folder, **options).logits(IDS)) < 0.1
 
 
-def test_int8_at_load_chooses_bfloat16_only_where_that_is_faster(monkeypatch):
+def test_by_default_int8_rounds_inputs_on_every_worker_and_takes_the_faster_dtype(monkeypatch):
     options = {"dtype": "auto", "quantization": "int8"}
-    needs(torch.bfloat16)
-    assert blocked(Engine, GOLDEN / "sdar", **options).loaded.weights.like.dtype == torch.bfloat16
+    weights = blocked(Engine, GOLDEN / "sdar", **options).loaded.weights
+    later = Settings(model="", **options).following(str(weights.like.dtype).removeprefix("torch."))
+    replacement = blocked(Engine, GOLDEN / "sdar", **options | {"dtype": later.dtype}).loaded.weights
+    assert weights.layers[0].qkv.weight.terms == replacement.layers[0].qkv.weight.terms == 1
+    assert weights.like.dtype == (
+        torch.bfloat16 if new_blocked((256, 256), torch.bfloat16) else torch.float32
+    )
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     monkeypatch.setattr(allocate, "SHORTEST_SIDE", 32)
     assert Engine(GOLDEN / "sdar", **options).loaded.weights.like.dtype == torch.float32

@@ -269,9 +269,8 @@ class Cluster:
             return
         if self._first is None:
             self._first = ready
-            # Later workers follow this one's choice, whatever `auto` would mean on their devices.
             welcome = self._members.welcome
-            welcome.settings = replace(welcome.settings, dtype=ready.dtype)
+            welcome.settings = welcome.settings.following(ready.dtype)
         self.max_length = min(self.max_length, ready.capacity.max_length)
         member.state, member.ready, member.ready_at = "ready", ready, time.monotonic()
         member.free_pages = ready.capacity.pages

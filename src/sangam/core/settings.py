@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, SupportsIndex, cast, get_args, get_origin
 
 from sangam.core.errors import ConfigError
@@ -154,6 +154,11 @@ class Settings:
     worker_timeout: float = _setting(
         10.0, "Seconds of silence after which a worker counts as dead.", (0.5, 86400)
     )
+
+    def following(self, dtype: Dtype) -> "Settings":
+        """For later workers, which take the first one's dtype whatever `auto` would mean on their devices."""
+        # Naming float32 would stop int8 from rounding the inputs, as the first worker does.
+        return self if (self.quantization, dtype) == ("int8", "float32") else replace(self, dtype=dtype)
 
     def __post_init__(self) -> None:
         if type(cast(object, self.tokens_per_pass)) is int:

@@ -33,6 +33,9 @@ from sangam.models.workspace import activation_bytes
 from sangam.text.grammar import Grammars
 from sangam.text.vocabulary import load_vocabulary
 
+# glibc reuses freed blocks up to the largest size that it has seen freed, if that is under 32 MiB. Larger
+# temporaries get fresh pages every time, which can cost a fifth of a pass.
+_REUSED_BYTES = 30 * 2**20
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
 _MAX_POOL_ROWS = 2**31 - 1  # the attention kernel numbers the pool's rows in 32 bits
 _FEW_EXPERT_ROWS = 256
@@ -134,6 +137,8 @@ def load(
                 adapters.check_copies(weights)
         if device.type == "cuda":
             torch.cuda.empty_cache()  # the temporary tensors of loading
+        else:
+            torch.empty(_REUSED_BYTES, dtype=torch.uint8)
         loaded_at = time.monotonic()
         grammars = Grammars(lambda: load_vocabulary(checkpoint))
         runner = Runner(model, pools, capacity, token_limit, grammars, limits.rows if limits else 0)
@@ -206,10 +211,9 @@ def _choose_dtype(settings: Settings, spec: ModelSpec, device: torch.device) -> 
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_properties(device).major >= 8 else torch.float16
-    # int8 is fastest with its inputs rounded, which float32 rules out.
+    at_load = settings.quantization == "int8" and not spec.quantization
     square = spec.hidden_size, spec.hidden_size
-    if settings.quantization == "int8" and all(
-        new_blocked(square, one) for one in (torch.int8, torch.bfloat16)
-    ):
+    # Beside the error of rounding the inputs to int8, bfloat16's is small.
+    if at_load and all(new_blocked(square, one) for one in (torch.int8, torch.bfloat16)):
         return torch.bfloat16
     return torch.float32 if spec.parameters < _LARGEST_FLOAT32_ON_CPU else torch.bfloat16

@@ -8,7 +8,7 @@ from torch import Tensor
 from sangam.kernels.blocked.matrix import BlockedMatrix
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.epilogue import Epilogue, is_gated
-from sangam.kernels.matmul.reference import finish, gated
+from sangam.kernels.matmul.reference import finish, gated, is_faster_widened, matmul_widened
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.workspace import Workspace
@@ -56,7 +56,9 @@ class DenseLinear(Linear):
     ) -> None:
         if norm is not None:
             x = space.normed(x, norm)
-        if is_gated(epilogue):
+        if is_faster_widened(x):
+            matmul_widened(x, self.weight, self.bias, out, epilogue)
+        elif is_gated(epilogue):
             space.kernels.matmul_gated(
                 x, self.weight, space.view("wide", len(x), self.outputs), out, epilogue
             )

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sangam.kernels.attention.tables import AttentionShape, AttentionWork, PagedKV, Span
+from sangam.kernels.matmul.reference import is_faster_widened
 
 _MASK_SIZE = 1 << 24  # the most rows times keys in one call, which bounds the memory of long contexts
 # Attention itself: from the queries, keys, values, any mask and any scale to the result.
@@ -103,11 +104,13 @@ def _attend_in_ranges(
 
 def _mix(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float | None) -> Tensor:
     query = queries.unflatten(1, (-1, key.shape[-1])).transpose(0, 1)[None]
+    if is_faster_widened(queries):
+        query, key, value = query.float(), key.float(), value.float()
     if math.isnan(key.sum()) or math.isnan(query.sum()):
         mixed = _attend_despite_nan(query, key, value, seen, scale)
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)
-    return mixed[0].transpose(0, 1).flatten(1)
+    return mixed[0].transpose(0, 1).flatten(1).to(queries.dtype)
 
 
 def _attend_despite_nan(

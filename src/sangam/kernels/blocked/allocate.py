@@ -10,10 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sangam.kernels.blocked.matrix import BlockedInt8Matrix, BlockedMatrix
+from sangam.kernels.blocked.matrix import BlockedInt8Matrix, BlockedMatrix, TransposedInt8Matrix
 
 SHORTEST_SIDE = 256  # for smaller matrices, a call to oneDNN costs more than it saves
-_BLOCKS = 64, 48, 32, 24, 16  # the outputs in a block, on various CPUs
+_TRANSPOSED = -1
+_BLOCKS = 64, 48, 32, 24, 16, _TRANSPOSED  # the outputs in a block, on various CPUs
 _USUAL_ROWS = 32
 _PROBED_OUTPUTS = 67
 _found: dict[tuple[tuple[int, int], torch.dtype], int | None] = {}  # the block, by shape and dtype
@@ -55,6 +56,12 @@ def _view(opaque: Tensor, shape: tuple[int, int], block: int) -> BlockedMatrix |
     """None if the memory has the wrong size for blocks of so many outputs. Both sides may be padded."""
     size, address = torch.ops.mkldnn._nbytes(opaque), torch.ops.mkldnn.data_ptr(opaque)
     memory = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.int32)
+    rows, scales = range(shape[0]), (torch.ones(shape[0]), torch.ones(shape[0]))
+    if block == _TRANSPOSED:
+        if opaque.dtype != torch.int8 or size != shape[0] * shape[1]:
+            return None
+        words, unread_sums = memory.view(torch.int8).view(1, shape[1], -1).mT, memory.new_empty(shape[0])
+        return TransposedInt8Matrix(opaque, words, rows, unread_sums, *scales)
     blocks, used, has_sums = (
         -(-shape[0] // block),
         shape[1] * opaque.itemsize // 4,
@@ -65,22 +72,22 @@ def _view(opaque: Tensor, shape: tuple[int, int], block: int) -> BlockedMatrix |
     if left_over or depth < used:
         return None
     body, sums = memory.tensor_split([blocks * block * depth])
-    fields = opaque, body.view(blocks, depth, block)[:, :used].transpose(1, 2), range(shape[0])
-    return BlockedInt8Matrix(*fields, sums, torch.ones(shape[0]), 1) if has_sums else BlockedMatrix(*fields)
+    fields = opaque, body.view(blocks, depth, block)[:, :used].transpose(1, 2), rows
+    return BlockedInt8Matrix(*fields, sums, *scales) if has_sums else BlockedMatrix(*fields)
 
 
 def _multiplies_right(matrix: BlockedMatrix) -> bool:
-    """Tries whole numbers, whose sums are exact. In int8 they overflow on CPUs without VNNI."""
+    """Tries whole numbers, whose sums are exact unless they overflow."""
     outputs, inputs = matrix.shape
     rows, generator = slice(None, None, outputs // _PROBED_OUTPUTS | 1), torch.Generator().manual_seed(0)
-    peak = 127 if isinstance(matrix, BlockedInt8Matrix) else 3
+    peaks = (matrix.PEAK, 127) if isinstance(matrix, BlockedInt8Matrix) else (3, 3)
     x, weights = (
         torch.randint(-peak, peak + 1, (count, inputs), generator=generator)
-        for count in (2, len(matrix[rows]))
+        for count, peak in zip((2, len(matrix[rows])), peaks, strict=True)
     )
     if isinstance(matrix, BlockedInt8Matrix):
         matrix[rows].store((weights + 128).byte(), torch.ones(len(weights)))
-        product = matrix.multiply_codes((x + 128).byte())
+        product = matrix.multiply_codes((x + matrix.PEAK + 1).byte())
     else:
         matrix[rows].copy_(weights)
         product = matrix.multiply(x.to(matrix.dtype))

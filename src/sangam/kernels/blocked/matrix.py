@@ -5,8 +5,10 @@ next word for each, and so on. PyTorch keeps such a tensor opaque, so its memory
 view of our own. That needs no second copy, whether to load weights or to look up a tied embedding.
 """
 
+import functools
+import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -14,8 +16,10 @@ from torch import Tensor
 from sangam.kernels.fp8 import SMALLEST_PEAK
 
 _SLAB_WEIGHTS = 2**18  # so many at a time are transposed in the cache
+_SLAB_INPUTS = 128  # whose weights are converted to float32 at a time
 _LARGEST_PRODUCT = 2**21  # oneDNN allocates each result, and larger ones would be fresh pages every time
 _FEWEST_ROWS = 64  # that a product is cut into, since fewer would wait for the weights
+_ROTATED_INPUTS = 32  # are mixed with each other; more would hardly be more exact
 _NO_ZERO_POINT = torch.zeros(1, dtype=torch.int64)
 _FINER = 254  # each int8 term of an input counts in steps that are so many times finer than the last one's
 
@@ -34,11 +38,11 @@ class BlockedMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.rows), self.words.shape[2] * 4 // self.dtype.itemsize
+        return len(self.rows), self.words.shape[2] * self.words.itemsize // self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return len(self.rows) * self.words.shape[2] * 4
+        return len(self.rows) * self.words.shape[2] * self.words.itemsize
 
     @property
     def rows_at_once(self) -> int:
@@ -76,43 +80,93 @@ class BlockedInt8Matrix(BlockedMatrix):
     """int8 weights with a scale for each output, for the CPU's integer dot products (VNNI).
 
     Those take int8 inputs too. So a row of inputs is written as a sum of `terms` rows of int8, each of which
-    rounds what the ones before have left. One term is W8A8. Three are as exact as a product in float32.
+    rounds what the ones before have left. Three are as exact as a product in float32.
+
+    One term is W8A8, where a few large inputs would leave the others hardly any codes. So the inputs and the
+    weights are then both rotated, which spreads those out and leaves the product the same.
     """
 
     negated_sums: Tensor  # int32 [outputs], which oneDNN keeps after the blocks, for the inputs' zero point
-    row_scales: Tensor  # float32 [outputs]
-    terms: int
+    row_scales: Tensor  # float32 [outputs], as they were given
+    held_scales: Tensor  # the same after any rotation
+    terms: int = 3
+
+    PEAK: ClassVar = 127  # the largest code of an input
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + 8 * len(self.rows)
+        return super().nbytes + 12 * len(self.rows)
 
     def store(self, codes: Tensor, row_scales: Tensor) -> None:
         """`codes` are uint8, with 128 for zero."""
         rows, weights = self._numbers(), (codes ^ 128).view(torch.int8)
+        self.row_scales[rows] = row_scales
+        if self.terms == 1:
+            rotated = _rotated(weights.float())
+            steps = rotated.abs().amax(1).clamp_(min=SMALLEST_PEAK).div_(127)
+            weights, row_scales = rotated.div_(steps[:, None]).round_().to(torch.int8), row_scales * steps
         self.copy_(weights)
         self.negated_sums[rows] = -weights.sum(1, dtype=torch.int32)
-        self.row_scales[rows] = row_scales
+        self.held_scales[rows] = row_scales
 
     def multiply(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        steps = wide.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_PEAK).div_(127)
+        wide = _rotated(x.float()) if self.terms == 1 else x.float()
+        steps = wide.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_PEAK).div_(self.PEAK)
         rest = wide / steps
         codes = torch.empty(self.terms, *x.shape, dtype=torch.uint8)
         for term in codes[:-1]:
             rounded = rest.round()
             rest.sub_(rounded).mul_(_FINER)
-            term.copy_(rounded.add_(128).int())  # straight to bytes is not vectorized
-        codes[-1].copy_(rest.add_(128.5).int())  # the conversion rounds down
+            term.copy_(rounded.add_(self.PEAK + 1).int())  # straight to bytes is not vectorized
+        codes[-1].copy_(rest.add_(self.PEAK + 1.5).int())  # the conversion rounds down
         *coarser, total = self.multiply_codes(codes.flatten(0, 1)).chunk(self.terms)
         for product in reversed(coarser):
             total = product.add_(total, alpha=1 / _FINER)
         return total.mul_(steps).to(x.dtype)
 
     def multiply_codes(self, codes: Tensor) -> Tensor:
-        """`(codes - 128) @ weights.T`, in float32."""
-        weights = self.opaque, self.row_scales, _NO_ZERO_POINT
+        """`(codes - PEAK - 1) @ weights.T`, in float32."""
+        weights = self.opaque, self.held_scales, _NO_ZERO_POINT
         product: Tensor = torch.ops.onednn.qlinear_pointwise(
-            codes, 1.0, 128, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+            codes, 1.0, self.PEAK + 1, *weights, None, 1.0, 0, torch.float32, "none", [], ""
         )
         return product
+
+
+@dataclass(frozen=True)
+class TransposedInt8Matrix(BlockedInt8Matrix):
+    """The same for CPUs without VNNI, where oneDNN wants the plain transpose: one block, of 1-byte words.
+
+    They add pairs of products in 16 bits, so a term has only 7 bits. Two terms would be no faster than
+    float32, so finer inputs are multiplied in that.
+    """
+
+    PEAK: ClassVar = 63
+
+    def copy_(self, weights: Tensor) -> None:
+        at_once = max(_SLAB_WEIGHTS // self.shape[1], 1)
+        own = self.words[0, self.rows.start :: self.rows.step][: len(self)]
+        for target, slab in zip(own.split(at_once), weights.split(at_once), strict=True):
+            target.copy_(slab)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if self.terms == 1:
+            return super().multiply(x)
+        total = torch.zeros(len(x), len(self))
+        for inputs, slab in zip(
+            x.float().split(_SLAB_INPUTS, 1), self.words[0].T.split(_SLAB_INPUTS), strict=True
+        ):
+            total.addmm_(inputs, slab.float())
+        return total.mul_(self.held_scales).to(x.dtype)
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    size = math.gcd(rows.shape[1], _ROTATED_INPUTS)
+    return (rows.reshape(-1, size) @ _hadamard(size)).view(rows.shape)
+
+
+@functools.cache
+def _hadamard(size: int) -> Tensor:
+    """The orthogonal matrix whose entries differ only in sign. `size` is a power of two."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
+    return torch.tensor(signs) / math.sqrt(size)

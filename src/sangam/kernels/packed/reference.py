@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.matmul.epilogue import Epilogue
-from sangam.kernels.matmul.reference import finish
+from sangam.kernels.matmul.reference import finish, is_faster_widened, matmul_widened
 from sangam.kernels.packed.matrix import PackedMatrix
 
 _SLAB_WEIGHTS = 2**20  # so many at a time stay in a CPU's cache
@@ -12,9 +12,13 @@ _SLAB_WEIGHTS = 2**20  # so many at a time stay in a CPU's cache
 
 def product(x: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
     """`x @ weight.T`."""
-    if isinstance(weight, Tensor):
+    if isinstance(weight, PackedMatrix):
+        return torch.cat([product(x, weight[slab].dequantize().to(x.dtype)) for slab in _slabs(weight)], 1)
+    if not is_faster_widened(x):
         return x @ weight.T
-    return torch.cat([x @ weight[slab].dequantize().to(x.dtype).T for slab in _slabs(weight)], 1)
+    out = x.new_empty(len(x), len(weight))
+    matmul_widened(x, weight, None, out, "store")
+    return out
 
 
 def unpack(weight: PackedMatrix, out: Tensor) -> None:

@@ -18,8 +18,9 @@ def choose_formats(
     checkpoint: Checkpoint, settings: Settings, dtype: torch.dtype, device: torch.device
 ) -> WeightFormats:
     formats, stored = _quantized(checkpoint, settings, dtype, device), checkpoint.spec.quantization
-    # A checkpoint's inputs keep the precision of the dtype, as they do on a GPU.
-    terms = 3 if dtype == torch.float32 else 1 if stored is None else 2
+    # With a checkpoint or --dtype float32, inputs keep the precision of the dtype, as they do on a GPU.
+    exact = stored is not None or settings.dtype == "float32"
+    terms = 1 if not exact else 3 if dtype == torch.float32 else 2
     return replace(formats, blocked=device.type == "cpu", int8_terms=terms)
 
 
