@@ -103,8 +103,8 @@ def pretrained_logit_error():
         ("float32", exact),
         ("bfloat16", logits(torch.bfloat16)),
         ("fp8", logits(torch.bfloat16, "fp8")),
-        ("int8", logits(torch.bfloat16, "int8")),
-        ("int8, rounded inputs", logits(torch.bfloat16, "int8", blocked=True, int8_terms=1)),
+        ("int8", logits(torch.float32, "int8")),
+        ("int8, rounded inputs", logits(torch.float32, "int8", blocked=True, int8_terms=1)),
     ):
         divergence = functional.kl_div(
             other.log_softmax(-1), exact.log_softmax(-1), log_target=True, reduction="batchmean"
