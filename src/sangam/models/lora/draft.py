@@ -30,7 +30,7 @@ def find_draft(settings: Settings, model: Path, commit: str | None, spec: ModelS
         adapter.require_unmerged(spec)
     except ConfigError as error:
         raise ConfigError(
-            f"the model's draft adapter cannot be used (it runs without {name}/): {error}"
+            f"the model's draft adapter cannot be used (remove {name}/ to run without it): {error}"
         ) from None
     return adapter
 
