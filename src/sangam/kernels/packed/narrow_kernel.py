@@ -37,7 +37,7 @@ def _load_weights(
     CHUNK: gl.constexpr = SHAPE[2]
     RUN: gl.constexpr = words.shape[2]
     chunks = gl.minimum(chunks, SHAPE[1] // CHUNK - 1)
-    groups = ()
+    groups: gl.tuple = ()
     for first in gl.static_range(0, CHUNK, RUN):
         at = (chunks * (CHUNK // GROUP) if GROUP <= CHUNK else chunks // (GROUP // CHUNK)) + first // GROUP
         groups += (load_groups(scales, zeros, at * WIDTH + columns, KIND),)
@@ -48,7 +48,7 @@ def _load_weights(
 def _load_inputs(x: gl.tensor, chunks: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
     """The inputs of each run of these chunks. Past the end, zeros."""
     CHUNK: gl.constexpr = SHAPE[2]
-    runs = ()
+    runs: gl.tuple = ()
     for first in gl.static_range(0, CHUNK, x.shape[1]):
         runs += (gl.load(x + chunks * CHUNK + first, chunks < SHAPE[1] // CHUNK, 0.0),)
     return runs
