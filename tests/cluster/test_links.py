@@ -84,7 +84,7 @@ def test_nccl_is_refused_where_a_sender_shares_its_gpu():
 )
 def test_nccl_stays_on_loopback_only_in_a_worker_that_no_other_host_reaches(kv_host, interface):
     """NCCL chooses once for a process, so a group within the host must not choose for the KV links."""
-    setup = RankSetup(0, Settings(), WorkerOptions(role="decode"), None, 0, "", kv_host, "")
+    setup = RankSetup(0, Settings(), WorkerOptions(role="decode"), mock.Mock(), 0, "", kv_host, "")
     with (
         mock.patch.dict(os.environ),
         mock.patch("sangam.engine.startup.load"),

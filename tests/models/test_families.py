@@ -77,7 +77,7 @@ def test_conventions(tmp_path, name):
     ],
 )
 def test_the_real_shapes_have_their_published_sizes(name, billions, active):
-    spec = opened(CONFIGS / name).spec
+    spec = opened(CONFIGS / name, load_format="dummy").spec
     assert round(spec.parameters / 1e9, 2) == billions
     assert round(spec.active_projection_parameters / 1e9, 2) == active
 
