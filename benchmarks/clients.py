@@ -10,7 +10,7 @@ import re
 import statistics
 import time
 
-import httpx
+import aiohttp
 
 from benchmarks.serving import nvidia_smi
 from tests.servers import Server
@@ -23,15 +23,15 @@ def random_prompt():
 
 
 async def tokens_per_s(url, clients):
-    async def ask(client):
-        body = {"prompt": random_prompt(), "max_tokens": MAX_TOKENS, "ignore_eos": True}
-        response = await client.post("/v1/completions", json=body)
-        return response.raise_for_status().json()["usage"]
+    async def ask(session, prompt):
+        body = {"prompt": prompt, "max_tokens": MAX_TOKENS, "ignore_eos": True}
+        async with session.post("/v1/completions", json=body, raise_for_status=True) as response:
+            return (await response.json())["usage"]
 
-    limits = httpx.Limits(max_connections=None)
-    async with httpx.AsyncClient(base_url=url, timeout=None, limits=limits, trust_env=False) as client:
+    prompts = [random_prompt() for _ in range(clients)]
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
         began = time.perf_counter()
-        usages = await asyncio.gather(*(ask(client) for _ in range(clients)))
+        usages = await asyncio.gather(*(ask(session, prompt) for prompt in prompts))
         seconds = time.perf_counter() - began
     return sum(usage["completion_tokens"] for usage in usages) / seconds, usages[0]["forward_passes"]
 
