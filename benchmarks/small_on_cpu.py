@@ -23,7 +23,7 @@ import torch
 from benchmarks.shapes import CONFIGS
 from sangam.core.request.decoding import Decoding
 from sangam.core.settings import Settings
-from sangam.kernels.blocked.allocate import new_blocked
+from sangam.kernels.blocked.allocate import has_onednn, new_blocked
 from sangam.models.checkpoint import open_checkpoint
 from sangam.models.weights import checkpoint_shapes
 
@@ -73,6 +73,11 @@ def bare_products(spec, dtype):
     return run
 
 
+def can_prepack(dtype):
+    """float32 has a limit even where its layout is unknown to Sangam."""
+    return has_onednn() if dtype == torch.float32 else new_blocked((1024, 1024), dtype) is not None
+
+
 def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -85,7 +90,7 @@ def time_passes(part):
     prompt, weights, launch = list(range(PROMPT)), engine.loaded.weights, engine.launch
     engine.run([(prompt, Decoding(CANVAS, 2))])
     memory = peak_bytes() - before
-    prepacked = [one for one in (weights.like.dtype, torch.float32) if new_blocked((1024, 1024), one)]
+    prepacked = [one for one in (weights.like.dtype, torch.float32) if can_prepack(one)]
     products = bare_products(engine.spec, prepacked[0]) if prepacked and not quantization else None
     times, limits = ({BLOCK: [], PROMPT + CANVAS: []} for _ in range(2))
 

@@ -22,7 +22,10 @@ settings.load_profile("seeded")
 # Each of these keeps a process busy for long. Started last, it would leave the other cores idle.
 SLOW_FILES = [
     "cluster/test_faults.py",
+    "kernels/test_compilation.py",
     "engine/test_oracle.py",
+    "cluster/test_tensor_parallel.py",
+    "models/test_golden.py",
     "cluster/test_layouts.py",
     "cluster/test_ray.py",
     "kernels/test_fused.py",

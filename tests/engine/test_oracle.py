@@ -33,8 +33,9 @@ def mismatches(cases, states):
     ]
 
 
-def test_each_case_alone(engine, model):
-    cases = oracle_cases(model)
+def test_each_case_alone(engine, model, device):
+    uncached = [case for case in oracle_cases(model) if case["policy"] == "none"]
+    cases = cached_cases(model) + uncached[:: 1 if device == "cuda" else 4]  # the next test runs them all
     assert mismatches(cases, [engine.run([request_of(case)])[0] for case in cases]) == []
 
 
@@ -51,10 +52,10 @@ def test_cases_with_overlapped_steps_small_pages_and_little_memory(model, device
 
 
 @pytest.mark.parametrize(
-    ("where", "ranks"),
-    [("cpu", 2), ("cpu", 4), *(pytest.param("cuda", ranks, marks=pytest.mark.gpu) for ranks in (1, 2))],
+    ("where", "ranks"), [("cpu", None), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (1, 2))]
 )
 def test_cases_with_tensor_parallelism(model, where, ranks):
+    ranks = ranks or {"tiny-llada": 2, "tiny-dream": 4}[model]  # which are more than Dream's KV heads
     engine = Engine(model, where, ranks=ranks, token_budget=16384)
     assert engine.loaded.runner.model.group.capturable == (ranks == 1)  # then NCCL runs inside the graphs
     cases = oracle_cases(model) if where == "cuda" else cached_cases(model)

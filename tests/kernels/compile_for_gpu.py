@@ -174,7 +174,8 @@ if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]), kernels)
     torch.mm = torch.addmm = lambda *_, out: out  # the library's products would only take time
     torch.Tensor.addmm_ = lambda out, *_: out
-    trace_a_step("llada-8b-instruct", int(sys.argv[1]))
+    if sys.argv[1] == "90":  # elsewhere its kernels are Dream's, with smaller tiles
+        trace_a_step("llada-8b-instruct", 90)
     trace_a_step("dream-7b-instruct", int(sys.argv[1]), "fp8" if int(sys.argv[1]) >= 89 else None)
     if int(sys.argv[1]) >= 89:
         trace_fp8_experts(int(sys.argv[1]))

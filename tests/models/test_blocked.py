@@ -34,6 +34,10 @@ def blocked(make, *arguments, **options):
     return engine
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.13" or torch.cpu._is_amx_tile_supported(),
+    reason="the float32 layout is known only from PyTorch 2.13 on CPUs without AMX",
+)
 def test_an_x86_cpu_gets_the_layout():
     """A new layout in oneDNN would otherwise go unnoticed, since it only makes the CPU slower."""
     assert (new_blocked((256, 256), torch.float32) is not None) == allocate.has_onednn()
