@@ -12,9 +12,8 @@ from sangam.models.spec import ModelSpec
 # In rows. From 512 on, the sizes are whole GEMM tiles, so the padding is nearly free.
 _SIZES = (8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 12289, 256))
 _USUAL_ROWS = 2048
-_LAUNCH_MULTIPLICATIONS = (
-    4.5e11  # a GPU does so many in about the time that launching a layer's kernels takes
-)
+# A GPU does so many in about the time that launching a layer's kernels takes.
+_LAUNCH_MULTIPLICATIONS = 4.5e11
 
 
 class StepInputs(Protocol):

@@ -38,8 +38,8 @@ from sangam.text.vocabulary import load_vocabulary
 _REUSED_BYTES = 30 * 2**20
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
 _MAX_POOL_ROWS = 2**31 - 1  # the attention kernel numbers the pool's rows in 32 bits
-_FEW_EXPERT_ROWS = 256
-_SPARE_SHARE = 1 / 16
+_FEW_EXPERT_ROWS = 256  # with so many, an expert's arithmetic takes about as long as reading it
+_SPARE_SHARE = 1 / 16  # of the memory, which longer steps may take from the KV pool
 _TOO_BIG = "spread the model over more GPUs with --tensor-parallel-size, or shrink it with --quantization"
 
 
