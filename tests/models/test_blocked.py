@@ -94,7 +94,7 @@ def test_one_large_input_leaves_the_others_their_precision():
 @pytest.mark.parametrize("family", ["qwen2-mdlm", "llada2"])
 def test_without_onednn_16_bits_are_multiplied_in_float32_and_no_less_exactly(family, dtype, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    monkeypatch.setattr(products, "_SLAB_WEIGHTS", 1500)  # the last slab is shorter
+    monkeypatch.setattr(products, "SLAB_WEIGHTS", 1500)  # the last slab is shorter
     assert products.is_faster_widened(torch.empty(len(IDS), 8, dtype=dtype))
     exact = Engine(GOLDEN / family).logits(IDS)
     engine = Engine(GOLDEN / family, dtype=str(dtype).removeprefix("torch."))

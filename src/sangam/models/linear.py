@@ -148,6 +148,8 @@ class PackedLinear(Linear):
     def __init__(self, weight: PackedMatrix, bias: Tensor | None) -> None:
         super().__init__(weight.shape[0], weight.shape[1], bias)
         self.weight = weight
+        is_fp4 = weight.scheme.kind == "fp4"
+        self._unpack_from = self._UNPACK_FP4_FROM_ROWS if is_fp4 else self.UNPACK_FROM_ROWS
 
     def target(self, rows: slice = slice(None)) -> LoadTarget:
         return self.weight[rows]
@@ -157,9 +159,7 @@ class PackedLinear(Linear):
     ) -> None:
         if norm is not None:
             x = space.normed(x, norm)
-        if len(x) < (
-            self._UNPACK_FP4_FROM_ROWS if self.weight.scheme.kind == "fp4" else self.UNPACK_FROM_ROWS
-        ):
+        if len(x) < self._unpack_from:
             space.kernels.matmul_packed(x, self.weight, self.bias, out, epilogue)
         else:
             dense = space.view("unpacked", self.outputs, self.inputs)

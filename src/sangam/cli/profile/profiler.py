@@ -97,7 +97,7 @@ def measure(
         kv_token_bytes=pool.nbytes // (loaded.capacity.pages * loaded.capacity.page_size),
         step_row_bytes=activations // rows,
         link_bytes_per_s=link_bytes_per_s,
-        step=fit_step_cost(samples, graph_sizes(loaded.weights.spec, rows) if graphed else ()),
+        step=fit_step_cost(samples, graph_sizes(spec, rows) if graphed else ()),
         samples=tuple(samples),
     )
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from sangam.kernels.fp8 import FP8Matrix
 from sangam.kernels.matmul.epilogue import Activation, Epilogue, is_gated
 
-_SLAB_WEIGHTS = 2**20  # so many at a time stay in a CPU's cache
+SLAB_WEIGHTS = 2**20  # so many at a time stay in a CPU's cache
 _FEWEST_WIDENED_ROWS = 3  # for fewer, converting the weights costs more than it saves
 
 
@@ -42,7 +42,7 @@ def is_faster_widened(x: Tensor) -> bool:
 
 def matmul_widened(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, epilogue: Epilogue) -> None:
     """Multiplies in float32, to which the weights are converted a slab at a time."""
-    at_once, per_column = max(_SLAB_WEIGHTS // x.shape[1] // 2, 1) * 2, 2 if is_gated(epilogue) else 1
+    at_once, per_column = max(SLAB_WEIGHTS // x.shape[1] // 2, 1) * 2, 2 if is_gated(epilogue) else 1
     # MKL is fastest with the weights on the left, and a multiple of 8 columns on the right.
     columns = functional.pad(x.float(), (0, 0, 0, -len(x) % 8)).T
     wide = columns.new_empty(weight[:at_once].shape)

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from sangam.kernels.matmul.epilogue import Epilogue
-from sangam.kernels.matmul.reference import finish, is_faster_widened, matmul_widened
+from sangam.kernels.matmul.reference import SLAB_WEIGHTS, finish, is_faster_widened, matmul_widened
 from sangam.kernels.packed.matrix import PackedMatrix
-
-_SLAB_WEIGHTS = 2**20  # so many at a time stay in a CPU's cache
 
 
 def product(x: Tensor, weight: Tensor | PackedMatrix) -> Tensor:
@@ -33,5 +31,5 @@ def matmul_packed(
 
 
 def _slabs(weight: PackedMatrix) -> list[slice]:
-    outputs = max(_SLAB_WEIGHTS // weight.inputs, 1)
+    outputs = max(SLAB_WEIGHTS // weight.inputs, 1)
     return [slice(start, start + outputs) for start in range(0, weight.shape[0], outputs)]
