@@ -24,11 +24,13 @@ TINY_LLADA = [
 ]
 PATIENCE_S = 120  # only ends a test that would hang; it says nothing about speed
 START_POLL_S = 0.1  # asking more often takes processor time from the workers that are starting
+_SHOWN_LOG = 4000  # characters, beside a failure
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port left in TIME_WAIT: a server can ask for it, but the kernel gives it to no other test."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return probe.getsockname()[1]
 
 
@@ -84,15 +86,16 @@ class Server:
             try:
                 wait_until(lambda: self.health() == 200, "the server to be ready", START_POLL_S)
             except BaseException as error:
-                self.stop()
-                error.add_note(self.log)
+                self.__exit__(None, error, None)
                 raise
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.stop()
+        if error is not None:
+            error.add_note(self.log[-_SHOWN_LOG:])
 
     @property
     def log(self) -> str:

@@ -153,7 +153,7 @@ def test_a_death_while_loading_leaves_nothing_behind(tmp_path, victim):
     slow = "import sangam.models.weights as weights; weights.Weights.load = lambda *_: time.sleep(1000)"
     env = in_every_worker(tmp_path, slow, "follower") | {"TMPDIR": str(tmp_path)}
     with Server(*TWO_RANKS, env=env, wait=False) as server:
-        wait_until(lambda: "loading weights" in server.log, "rank 0 to load")
+        wait_until(lambda: server.health() and "loading weights" in server.log, "rank 0 to load", 0.1)
         ranks = psutil.Process(server.process.pid).children(recursive=True)
         (ranks[1] if victim == "rank" else server.process).kill()
         status = server.process.wait(PATIENCE_S)
