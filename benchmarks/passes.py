@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import statistics
 import time
+from unittest.mock import patch
 
 import torch
 
@@ -16,8 +18,10 @@ from sangam.core.request.passes import PassBuilder
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.settings import Settings
+from sangam.engine.graphs import Graphed
 from sangam.engine.loop import WorkerLoop
 from sangam.engine.startup import load
+from sangam.kernels.experts.reference import choose_experts
 from sangam.models.checkpoint import open_checkpoint
 from sangam.prepare.decoding import Limits, resolve
 from sangam.prepare.methods import ModelMethod
@@ -66,9 +70,25 @@ class Worker:
             f"  {clients} clients: {rate:,.0f} tokens/s in {steps} steps of {1000 * seconds / steps:.2f} ms"
         )
         print(f"    {profile_kernels(lambda: self.run(clients, **fields))[1]}", flush=True)
-        if gating := self.spec.gating:
-            picks = self.loaded.runner.model._space.expert_scratch.picks[: 256 * gating.chosen]
-            print(f"    the last layer read {len(picks.unique()) / gating.experts:.0%} of its experts")
+        if self.spec.gating:
+            print(f"    a layer reads {self.experts_read(clients, **fields):.0%} of its experts", flush=True)
+
+    def experts_read(self, clients, **fields):
+        """The share of its routed experts that a layer reads, averaged over the layers and the steps."""
+        kernels, gating, shares = self.loaded.runner.model.kernels, self.spec.gating, []
+        mix, run = kernels.mix_experts, Graphed.run
+
+        def count_and_mix(x, scored, experts, *others):
+            picks = choose_experts(scored, experts)[0][:, : gating.chosen]
+            shares.append(len(picks.unique()) / gating.experts)
+            mix(x, scored, experts, *others)
+
+        def eagerly(part, step, rows, may_replay=True):
+            run(part, step, rows, may_replay=False)
+
+        with patch.object(kernels, "mix_experts", count_and_mix), patch.object(Graphed, "run", eagerly):
+            self.run(clients, **fields)
+        return statistics.fmean(shares)
 
 
 class NoTransfers:
