@@ -97,7 +97,7 @@ def rope_and_store(
     BLOCK_HEADS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK_HEADS of a row's query, key and value heads, numbered in that order.
+    """One program takes BLOCK_HEADS of a row's query heads and then key heads, each key with its value.
 
     It holds a head as pairs of a low and a high dimension. Those past ROTATED turn by an angle of 0.
     With `gains`, queries and keys are normed first.
@@ -111,7 +111,8 @@ def rope_and_store(
         turns = pairs < ROTATED // 2
         dims = tl.where(turns, pairs, pairs + ROTATED // 2)
         apart = tl.where(turns, ROTATED // 2, HALF - ROTATED // 2)
-    exists = head < HEADS + 2 * KV_HEADS
+    is_query, exists = head < HEADS, head < HEADS + KV_HEADS
+    is_key = exists & ~is_query
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD + dims
     kv_row = tl.load(kv_rows + row).to(tl.int64)
     angles = cos_sin + tl.load(positions + row) * ROTATED + pairs
@@ -123,36 +124,31 @@ def rope_and_store(
         sin = tl.load(angles + HALF).to(tl.float32)
     if query_scales is not None:
         query_scale = tl.load(query_scales + tl.load(positions + row)).to(tl.float32)
-        cos *= tl.where(head < HEADS, query_scale, 1.0)
-        sin *= tl.where(head < HEADS, query_scale, 1.0)
+        cos *= tl.where(is_query, query_scale, 1.0)
+        sin *= tl.where(is_query, query_scale, 1.0)
     await_inputs(EARLY)
     low = tl.load(source, exists, 0.0).to(tl.float32)
     high = tl.load(source + apart, exists, 0.0).to(tl.float32)
-    has_value = (head >= HEADS) & (head < HEADS + KV_HEADS)
-    value_low = tl.load(source + KV_HEADS * HEAD, has_value, 0.0).to(tl.float32)
-    value_high = tl.load(source + KV_HEADS * HEAD + apart, has_value, 0.0).to(tl.float32)
+    value_low = tl.load(source + KV_HEADS * HEAD, is_key, 0.0).to(tl.float32)
+    value_high = tl.load(source + KV_HEADS * HEAD + apart, is_key, 0.0).to(tl.float32)
     if gains is not None:
-        gain = gains + tl.where(head < HEADS, 0, HEAD) + dims
+        gain = gains + tl.where(is_query, 0, HEAD) + dims
         scale = 1 / tl.sqrt(tl.sum(low * low + high * high, 1)[:, None] / HEAD + EPS)
-        normed = head < HEADS + KV_HEADS
-        low = tl.where(normed, low * scale * tl.load(gain).to(tl.float32), low)
-        high = tl.where(normed, high * scale * tl.load(gain + apart).to(tl.float32), high)
+        low = low * scale * tl.load(gain).to(tl.float32)
+        high = high * scale * tl.load(gain + apart).to(tl.float32)
 
     rotated_low = low * cos - high * sin
     rotated_high = high * cos + low * sin
-    is_query = head < HEADS
     tl.store(source, rotated_low, is_query)
     tl.store(source + apart, rotated_high, is_query)
 
-    in_pool = ((kv_row // PAGE * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + kv_row % PAGE) * HEAD + dims
-    kv_head = tl.where(kv_row >= 0, head - HEADS, -1)  # counting the keys' heads, then the values'
-    is_key = (kv_head >= 0) & (kv_head < KV_HEADS)
+    in_pool = ((kv_row // PAGE * KV_HEADS + head - HEADS) * PAGE + kv_row % PAGE) * HEAD + dims
+    stored = tl.where(is_key, kv_row, -1) >= 0
     # As in the reference, a value that is not finite is stored as 0 and makes its key NaN.
-    tl.store(keys + in_pool, rotated_low + 0 * value_low, is_key)
-    tl.store(keys + in_pool + apart, rotated_high + 0 * value_high, is_key)
-    is_value = (kv_head >= KV_HEADS) & exists
-    tl.store(values + in_pool, tl.where(tl.abs(low) < float("inf"), low, 0.0), is_value)
-    tl.store(values + in_pool + apart, tl.where(tl.abs(high) < float("inf"), high, 0.0), is_value)
+    tl.store(keys + in_pool, rotated_low + 0 * value_low, stored)
+    tl.store(keys + in_pool + apart, rotated_high + 0 * value_high, stored)
+    tl.store(values + in_pool, tl.where(tl.abs(value_low) < float("inf"), value_low, 0.0), stored)
+    tl.store(values + in_pool + apart, tl.where(tl.abs(value_high) < float("inf"), value_high, 0.0), stored)
 
 
 @triton.jit(

@@ -49,12 +49,12 @@ def rope_and_store(
     query_scales: Tensor | None = None,
 ) -> None:
     kv_heads, page_size, head_size = kv.pool.shape[3:]
-    all_heads = qkv.shape[1] // head_size
+    heads = qkv.shape[1] // head_size - 2 * kv_heads
     keys, values = kv.pool[layer]
     gains, eps = norm or (None, 0.0)
-    kernel.rope_and_store[len(qkv), triton.cdiv(all_heads, 16)](
+    kernel.rope_and_store[len(qkv), triton.cdiv(heads + kv_heads, 16)](
         qkv, positions, kv_rows, cos_sin, keys, values, gains, query_scales, eps,
-        all_heads - 2 * kv_heads, kv_heads, head_size, cos_sin.shape[1], page_size, 16, gpu.native_hopper,
+        heads, kv_heads, head_size, cos_sin.shape[1], page_size, 16, gpu.native_hopper,
         launch_pdl=gpu.native_hopper,
     )  # fmt: skip
 
