@@ -11,13 +11,14 @@ from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.step import StepResult
 
 
-def steps_of(limits, requests, block, causal, slots=64):
-    """Every step, when each forward commits one token."""
+def steps_of(limits, requests, block, causal, slots=64, first_blocks=2, backs_off=False):
+    """Every step, when each forward commits one token. All requests but the first have two blocks."""
     capacity = Capacity(1000, 16, slots, 8192, 256, chunked=causal)
     scheduler = Scheduler(capacity, PassBuilder(False), guess_limits=limits)
     scheduler.handle(Keep("all"))
     for request in range(requests):
-        state = RequestState.begin([1] * 32, Decoding(2 * block, 2 * block, block, causal=causal))
+        length = block * (2 if request else first_blocks)
+        state = RequestState.begin([1] * 32, Decoding(length, length, block, causal=causal))
         scheduler.handle(Prefill(request, 0, state))
     steps = []
     while step := scheduler.schedule():
@@ -26,7 +27,7 @@ def steps_of(limits, requests, block, causal, slots=64):
         verified = {seq.slot: [([32 + seq.state.settled], [0])] for seq in scheduler.sequences.values()}
         scheduler.finish(StepResult(tokens, verified=verified))
         for seq in scheduler.sequences.values():
-            seq.misses = 0  # so that it never backs off
+            seq.misses = seq.misses if backs_off else 0
     return steps
 
 
@@ -58,3 +59,10 @@ def test_small_blocks_go_on_without_the_host_beyond_the_free_rows(requests, rows
     steps = steps_of(GuessLimits(256, None, 64, ahead_rows=128), requests, 4, True)
     assert most_rows(steps) == rows
     assert not any(branches.guesses for step in steps for branches in step.branches.values())
+
+
+def test_it_backs_off_for_guesses_that_missed_and_not_for_steps_that_had_no_room_for_any():
+    steps = steps_of(GuessLimits(256, None, 64), 4, 8, True, first_blocks=7, backs_off=True)
+    guessed = [any(branches.guesses for branches in step.branches.values()) for step in steps]
+    crowded, missing, resting = [False] * 16, [True] * 12, [False] * 20
+    assert guessed == crowded + missing + resting + [True] * 3 + [False] * 5

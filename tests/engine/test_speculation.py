@@ -1,6 +1,7 @@
 """Speculation changes no token, commit pass or count of passes, and does save forwards."""
 
 import functools
+import math
 import random
 from dataclasses import replace
 
@@ -157,6 +158,21 @@ def test_preempted_requests_are_replayed_to_the_same_tokens():
     requests = requests_for("sdar", RULES[::3], 40, cache_salt="")
     assert saved_passes(engine, requests, engine_of("sdar").run(requests)) > 0
     assert engine.preemptions > 0
+
+
+def test_logits_that_are_not_finite_end_a_request_at_the_same_pass():
+    requests, outcomes = requests_for("sdar", RULES[:3]), []
+    healthy = engine_of("sdar").run(requests)[0]
+    spoiled = [token for token in healthy.canvas[:16] if token not in healthy.prompt][-1]
+    for speculation in ("off", 5):
+        engine = Engine(golden.GOLDEN / "sdar", overlap=True, speculation=speculation, **SMALL)
+        engine.loaded.weights.embedding[spoiled], engine.not_finite = math.nan, []
+        outcomes.append((list(map(trace, engine.run(requests))), sorted(engine.not_finite)))
+    assert outcomes[0] == outcomes[1] and 0 in engine.not_finite and engine.speculated > 0
+
+
+def test_auto_on_a_cpu_is_off():
+    assert engine_of("sdar", "cpu", "auto").loaded.guess_limits is None
 
 
 def test_the_rows_that_count_as_cheap():

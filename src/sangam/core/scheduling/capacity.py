@@ -90,7 +90,7 @@ class GuessLimits:
     free_rows: int = 0  # a forward of so many takes little longer than the smallest
     keys_per_row: int = 2**30  # attending to so many keys costs a row as much as all its products
     acceptance: float | None = None  # from --dummy-acceptance
-    only_ahead: bool = False  # make no guesses, but let small blocks go on without the host
+    only_ahead: bool = False  # with dummy weights: no guesses, but small blocks go on without the host
     ahead_rows: int = 0  # small blocks may take so many for that, even if they are not free
 
     @property

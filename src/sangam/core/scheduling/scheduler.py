@@ -187,7 +187,7 @@ class Scheduler:
         offsets = [offset for offset, token in zip(pass_.candidates, result, strict=True) if token >= 0]
         tokens = [token for token in result if token >= 0]
         seq.pace = next_pace(seq.pace, len(tokens))
-        seq.misses += seq.misses > 0
+        seq.count_miss(guessed=False)
         return self._commit(seq, pass_, offsets, tokens)
 
     def _end_branches(self, seq: WorkerSequence, pass_: Pass, verified: Verified | None) -> list[Passed]:
@@ -197,13 +197,15 @@ class Scheduler:
         if not self._land(seq, pass_):
             return []
         seq.pace = next_pace(seq.pace, sum([len(tokens) for _, tokens in verified]))
-        seq.misses = 0 if len(verified) > 1 else seq.misses + 1
+        if len(verified) > 1:
+            seq.misses = 0
+        else:
+            seq.count_miss(guessed=pass_.branches is not None and pass_.branches.guesses > 0)
         reports: list[Passed] = []
         for positions, tokens in verified:
             if not seq.released:
-                reports.append(
-                    self._commit(seq, pass_, [at - len(seq.state.prompt) for at in positions], tokens)
-                )
+                offsets = [position - len(seq.state.prompt) for position in positions]
+                reports.append(self._commit(seq, pass_, offsets, tokens))
                 reports[-1].speculated = len(reports) > 1
         return reports
 

@@ -12,6 +12,8 @@ from sangam.core.step import NewSequence
 
 FIRST_PACE = 1.0
 _PACE_DECAY = 0.9
+# After so many misses in a row, `auto` guesses in only the first few of every so many forwards.
+_PATIENCE, _PROBES, _PERIOD = 12, 3, 32
 
 
 def next_pace(pace: float, committed: int) -> float:
@@ -45,7 +47,17 @@ class WorkerSequence:
     awaited: list[Pass] = field(default_factory=list)  # those of them whose tokens are still wanted
     released: bool = False  # its slot and pages are freed once no pass is in flight
     pace: float = FIRST_PACE  # estimates the most tokens that its next pass will commit: a decaying maximum
-    misses: int = 0  # its forwards since a guess was right, counted from its first branches
+    misses: int = 0  # since a guess was right: see `count_miss`
+
+    @property
+    def backs_off(self) -> bool:
+        """Whether `auto` makes no guesses for its next forward, because too many have missed."""
+        return self.misses >= _PATIENCE and self.misses % _PERIOD >= _PROBES
+
+    def count_miss(self, guessed: bool) -> None:
+        """Note a forward that saved no pass. One without guesses only brings the next try nearer."""
+        if guessed or self.misses >= _PATIENCE:
+            self.misses += 1
 
     def as_new(self, slot: int) -> NewSequence:
         """It has copies of the lists that change."""

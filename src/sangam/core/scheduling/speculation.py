@@ -15,11 +15,11 @@ from sangam.core.scheduling.sequence import WorkerSequence, outlasts_pass
 _MOST_AUTO_GUESSES = 7
 _GUESSES_FOR_BEYOND = 3  # with fewer, guesses within the block save more for their rows
 _REACH = 4  # in blocks: the forward in flight can finish two, and the next one runs two
-# After so many misses in a row, `auto` guesses in only the first few of every so many forwards.
-_PATIENCE, _PROBES, _PERIOD = 12, 3, 32
 
 
 class Speculator:
+    """For each step, call `plan`, and then `next_pass` for each request in `planned`."""
+
     def __init__(self, limits: GuessLimits, builder: PassBuilder, kv: KVManager) -> None:
         self.limits = limits
         self.planned: dict[int, int] = {}  # by request, the guesses of those that are to run as branches
@@ -65,9 +65,11 @@ class Speculator:
 
     def next_pass(self, seq: WorkerSequence) -> Pass:
         """The planned branches of a request."""
-        state, after = seq.state, seq.awaited[0] if seq.awaited else None
-        earlier = after.branches if after else None
-        first = self._builder.next_pass(state, None if earlier else after)
+        state, in_flight = seq.state, seq.awaited[0] if seq.awaited else None
+        # An ordinary pass in flight counts as one. Only the device knows how many earlier branches make.
+        earlier = in_flight.branches if in_flight else None
+        ordinary = None if earlier else in_flight
+        first = self._builder.next_pass(state, ordinary)
         width, end, crosses = _width(state), self._end(seq), self._crosses(state)
         before = crosses or _opens_block(seq)
         guesses = min(self.planned[seq.request], self.limits.rows // width - 1 - before - crosses)
@@ -75,20 +77,23 @@ class Speculator:
         assumed = 0
         if self.limits.acceptance is not None and guesses:
             assumed = 1 + (self._random.random() < self.limits.acceptance)
-        passes = 1 + guesses + (1 + earlier.guesses if earlier else 0)
-        commits = self._commits(state, first, passes, after.commit.fewest if after and not earlier else 0)
+        most_passes = 1 + guesses + (1 + earlier.guesses if earlier else 0)
+        commits = self._commits(state, first, most_passes, ordinary.commit.fewest if ordinary else 0)
         start, keys = _block_end(state) - width, max(first.keys, end)
-        shape = before, 1 + guesses - beyond, beyond
-        branches = Branches(start, end, width, keys, first.number, commits, bool(earlier), *shape, assumed)
+        branches = Branches(
+            start, end, width, keys, first.number, commits, follows=earlier is not None,
+            before=before, copies=1 + guesses - beyond, beyond=beyond, assumed_passes=assumed,
+        )  # fmt: skip
         rows = [*range(start, start + width)] * (branches.rows // width)
         candidates = [*range(state.settled, end - len(state.prompt))]
         return Pass(first.number, False, rows, keys, candidates, first.commit, branches=branches)
 
     def _share_free_rows(self, running: Collection[WorkerSequence]) -> dict[int, int]:
+        """`auto`'s plan: every request runs as branches, if only with 0 guesses, or none does."""
         limits, guessing = self.limits, []
         rows, most_rows, any_crosses = 0, limits.auto_rows, False
         assumed = limits.acceptance is not None
-        lone_dummy = assumed and len(running) == 1
+        lone_dummy = assumed and len(running) == 1  # it guesses even if no rows are free, as on a CPU
         for seq in running:
             state = seq.state
             width = _width(state)
@@ -98,14 +103,16 @@ class Speculator:
             any_crosses |= crosses
             rows += width * (1 + (crosses or opens))
             has_predictions = crosses or not opens
-            if assumed or (has_predictions and (seq.misses < _PATIENCE or seq.misses % _PERIOD < _PROBES)):
+            if assumed or (has_predictions and not seq.backs_off):
                 guessing.append(seq)
         if rows > most_rows and not lone_dummy:
             return {}
         blocks = self._spare_blocks(guessing, limits.free_rows - rows)
         planned = dict.fromkeys((seq.request for seq in running), 0)
         for seq in guessing:
-            guesses = blocks - (self._crosses(seq.state) and blocks >= _GUESSES_FOR_BEYOND)
+            guesses = blocks
+            if self._crosses(seq.state) and blocks >= _GUESSES_FOR_BEYOND:
+                guesses -= 1  # the guess `beyond` takes two blocks
             if assumed:
                 guesses = DUMMY_GUESSES if lone_dummy or guesses >= DUMMY_GUESSES else 0
             planned[seq.request] = min(guesses, _MOST_AUTO_GUESSES)

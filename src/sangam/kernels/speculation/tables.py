@@ -24,7 +24,7 @@ class BranchRecord(NamedTuple):
     width: int
     start: int
     end: int
-    part: int
+    part: int  # the width of a sub-block, or else of the block
     resume: int  # a copy sees the cached keys before its block, and those from this position on
     before: int
     copies: int
@@ -33,7 +33,7 @@ class BranchRecord(NamedTuple):
     rules: int  # the last of these serves all further passes
     number: int
     follows: int
-    chain: int  # which of RANK_SETS
+    chain: int  # which of RANK_SETS: the chain, for a rule that may commit several tokens by count
     assumed_passes: int
 
 
