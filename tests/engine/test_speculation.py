@@ -17,7 +17,10 @@ from sangam.core.request.passes import PassBuilder
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import GuessLimits
 from sangam.core.scheduling.scheduler import Scheduler
+from sangam.core.settings import Settings
 from sangam.engine.guess_limits import cheap_rows
+from sangam.engine.startup import load
+from sangam.models.checkpoint import open_checkpoint
 
 SMALL = golden.SMALL | {"page_size": 16}
 RULES = (
@@ -275,6 +278,14 @@ def test_dummy_weights_speculate_only_at_an_assumed_rate(device):
         assert least <= engine.speculated <= most
         guesses = {branches.guesses for step, _ in steps for branches in step.branches.values()}
         assert guesses == (set() if acceptance is None else {3})
+
+
+@pytest.mark.parametrize(("load_format", "is_off"), [("dummy", True), ("auto", False)])
+def test_the_log_says_when_the_guesses_asked_for_cannot_be_made(load_format, is_off):
+    model, lines = str(FOLDERS["tiny-llada"]), []
+    settings = Settings(model=model, device="cpu", speculation=3, load_format=load_format, **SMALL)
+    load(settings, checkpoint := open_checkpoint(settings), checkpoint.spec.vocab_size, progress=lines.append)
+    assert any(line.startswith("speculation is off") for line in lines) == is_off
 
 
 @pytest.mark.gpu

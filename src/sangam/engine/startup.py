@@ -88,6 +88,8 @@ def load(
         size = signal_bytes(spec, settings.max_num_seqs, dtype)
         memory = memory.take(size, "self-conditioning", "lower --max-num-seqs")
     limits = choose_limits(settings, checkpoint.spec, device)
+    if limits is None and settings.speculation not in ("auto", "off", 0):
+        progress("speculation is off: it needs a model that unmasks, and real weights or --dummy-acceptance")
     scratch_tokens = -(-limits.rows // settings.page_size) * settings.page_size if limits else 0
     size = scratch_tokens * spec.kv_groups[0].token_size * dtype.itemsize
     memory = memory.take(size, "the KV of guesses", "give --speculation off")
