@@ -1,5 +1,7 @@
 """Weights in oneDNN's layout, against the same weights held plainly. Tiny models get it only here."""
 
+import functools
+
 import pytest
 import torch
 from adapters import write_adapter
@@ -47,7 +49,7 @@ def test_without_onednn_or_with_an_unknown_layout_weights_are_plain(monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
         assert new_blocked((256, 256), torch.float32) is None
-    monkeypatch.setattr(allocate, "_found", {})
+    monkeypatch.setattr(allocate, "_find_layout", allocate._find_layout.__wrapped__)
     monkeypatch.setattr(allocate, "_BLOCKS", (128,))
     assert new_blocked((256, 256), torch.float32) is None
 
@@ -63,6 +65,17 @@ def test_views_read_and_write_a_padded_matrix(dtype):
     assert held.read().equal(weights)
     assert held[3::2].read(torch.tensor([9, 0, 9])).equal(weights[[21, 3, 21]])
     assert error(held.multiply(x).float(), x.float() @ weights.float().T) < torch.finfo(dtype).eps * 4
+
+
+def test_the_layout_follows_the_number_of_threads(request):
+    needs(torch.float32)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    weights = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    for threads in 1, 16:  # with AVX2, blocks of 64 and then of 16
+        torch.set_num_threads(threads)
+        held = new_blocked((256, 256), torch.float32)
+        held.copy_(weights)
+        assert held.multiply(torch.eye(256)).equal(weights.T)
 
 
 @pytest.mark.parametrize(("terms", "bound"), [(1, 3e-2), (2, 1e-4), (3, 5e-7)])

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from sangam.kernels.fp8 import SMALLEST_PEAK
 
+USUAL_ROWS = 32  # of a product, for which oneDNN chooses the layout
 _SLAB_WEIGHTS = 2**18  # so many at a time are transposed in the cache
-_SLAB_INPUTS = 128  # whose weights are converted to float32 at a time
+_WIDENED_BLOCKS = 32  # so many at a time are converted to float32
 _LARGEST_PRODUCT = 2**21  # oneDNN allocates each result, and larger ones would be fresh pages every time
 _FEWEST_ROWS = 64  # that a product is cut into, since fewer would wait for the weights
 _ROTATED_INPUTS = 32  # are mixed with each other; more would hardly be more exact
 _NO_ZERO_POINT = torch.zeros(1, dtype=torch.int64)
+_POINTWISE = [1, 1], [0, 0], [1, 1], 1  # the stride, padding, dilation and groups of a 1x1 convolution
 _FINER = 254  # each int8 term of an input counts in steps that are so many times finer than the last one's
 
 
@@ -31,6 +33,12 @@ class BlockedMatrix:
     opaque: Tensor  # the whole matrix, as oneDNN takes it
     words: Tensor  # the same memory: int32 [blocks, outputs of a block, words of an output]
     rows: range  # the outputs in this view
+
+    @classmethod
+    def prepack(cls, plain: Tensor) -> Tensor:
+        """A copy in the layout that oneDNN chooses."""
+        opaque: Tensor = torch.ops.mkldnn._reorder_linear_weight(plain, USUAL_ROWS)
+        return opaque
 
     @property
     def dtype(self) -> torch.dtype:
@@ -93,6 +101,11 @@ class BlockedInt8Matrix(BlockedMatrix):
 
     PEAK: ClassVar = 127  # the largest code of an input
 
+    @classmethod
+    def prepack(cls, plain: Tensor) -> Tensor:
+        opaque: Tensor = torch.ops.onednn.qlinear_prepack(plain, [USUAL_ROWS, plain.shape[1]])
+        return opaque
+
     @property
     def nbytes(self) -> int:
         return super().nbytes + 12 * len(self.rows)
@@ -110,15 +123,15 @@ class BlockedInt8Matrix(BlockedMatrix):
         self.held_scales[rows] = row_scales
 
     def multiply(self, x: Tensor) -> Tensor:
-        wide = _rotated(x.float()) if self.terms == 1 else x.float()
-        steps = wide.abs().amax(1, keepdim=True).clamp_(min=SMALLEST_PEAK).div_(self.PEAK)
-        rest = wide / steps
-        codes = torch.empty(self.terms, *x.shape, dtype=torch.uint8)
-        for term in codes[:-1]:
-            rounded = rest.round()
+        rest = _rotated(x.float()) if self.terms == 1 else x.to(torch.float32, copy=True)
+        peaks = torch.maximum(rest.amax(1, keepdim=True), rest.amin(1, keepdim=True).neg_())
+        rest /= (steps := peaks.clamp_(min=SMALLEST_PEAK).div_(self.PEAK))
+        signed = torch.empty(self.terms, *x.shape, dtype=torch.int8)  # converting to uint8 is not vectorized
+        for term in signed[:-1]:
+            term.copy_(rounded := rest.round())
             rest.sub_(rounded).mul_(_FINER)
-            term.copy_(rounded.add_(self.PEAK + 1).int())  # straight to bytes is not vectorized
-        codes[-1].copy_(rest.add_(self.PEAK + 1.5).int())  # the conversion rounds down
+        signed[-1].copy_(rest.round_())
+        codes = signed.view(torch.uint8).add_(self.PEAK + 1)
         *coarser, total = self.multiply_codes(codes.flatten(0, 1)).chunk(self.terms)
         for product in reversed(coarser):
             total = product.add_(total, alpha=1 / _FINER)
@@ -134,30 +147,38 @@ class BlockedInt8Matrix(BlockedMatrix):
 
 
 @dataclass(frozen=True)
-class TransposedInt8Matrix(BlockedInt8Matrix):
-    """The same for CPUs without VNNI, where oneDNN wants the plain transpose: one block, of 1-byte words.
+class ConvolvedInt8Matrix(BlockedInt8Matrix):
+    """The same for CPUs without VNNI, where oneDNN keeps int8 weights blocked only for a convolution.
 
-    They add pairs of products in 16 bits, so a term has only 7 bits. Two terms would be no faster than
+    They add pairs of products in 16 bits, so a term has only 7 bits. Enough terms would be slower than
     float32, so finer inputs are multiplied in that.
     """
 
     PEAK: ClassVar = 63
 
-    def copy_(self, weights: Tensor) -> None:
-        at_once = max(_SLAB_WEIGHTS // self.shape[1], 1)
-        own = self.words[0, self.rows.start :: self.rows.step][: len(self)]
-        for target, slab in zip(own.split(at_once), weights.split(at_once), strict=True):
-            target.copy_(slab)
+    @classmethod
+    def prepack(cls, plain: Tensor) -> Tensor:
+        outputs, inputs = plain.shape
+        scales, image = (torch.ones(outputs), 1.0, cls.PEAK + 1), [1, inputs, USUAL_ROWS, 1]
+        opaque: Tensor = torch.ops.onednn.qconv_prepack(plain[..., None, None], *scales, *_POINTWISE, image)
+        return opaque
 
     def multiply(self, x: Tensor) -> Tensor:
         if self.terms == 1:
             return super().multiply(x)
-        total = torch.zeros(len(x), len(self))
-        for inputs, slab in zip(
-            x.float().split(_SLAB_INPUTS, 1), self.words[0].T.split(_SLAB_INPUTS), strict=True
-        ):
-            total.addmm_(inputs, slab.float())
-        return total.mul_(self.held_scales).to(x.dtype)
+        slabs, columns = self.words.split(_WIDENED_BLOCKS), x.float().T
+        total = torch.cat(
+            [one.contiguous().view(torch.int8).flatten(0, 1).float() @ columns for one in slabs]
+        )
+        return torch.mul(total[: len(self)].T, self.held_scales, out=x.new_empty(len(x), len(self)))
+
+    def multiply_codes(self, codes: Tensor) -> Tensor:
+        image = codes[None, :, None].permute(0, 3, 1, 2)  # a pixel for each row, with its channels adjacent
+        weights = self.opaque, self.held_scales, _NO_ZERO_POINT
+        product: Tensor = torch.ops.onednn.qconv_pointwise(
+            image, 1.0, self.PEAK + 1, *weights, None, *_POINTWISE, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return product[0, :, :, 0].T
 
 
 def _rotated(rows: Tensor) -> Tensor:
