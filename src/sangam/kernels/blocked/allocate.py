@@ -7,7 +7,6 @@ and multiplied by oneDNN, and that shape is blocked only if the product is exact
 import ctypes
 import functools
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ def new_blocked(shape: tuple[int, int], dtype: torch.dtype, terms: int = 1) -> B
     kind, block = layout
     plain = torch.empty(shape, dtype=dtype)  # never written, so it takes no memory
     matrix = _view(kind, kind.prepack(plain), shape, block)
-    return replace(matrix, terms=terms) if isinstance(matrix, BlockedInt8Matrix) else matrix
+    return matrix.with_terms(terms) if isinstance(matrix, BlockedInt8Matrix) else matrix
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from sangam.kernels.fp8 import SMALLEST_PEAK
 
 USUAL_ROWS = 32  # of a product, for which oneDNN chooses the layout
 _SLAB_WEIGHTS = 2**18  # so many at a time are transposed in the cache
-_WIDENED_BLOCKS = 32  # so many at a time are converted to float32
+_WIDENED_OUTPUTS = 256  # whose weights are converted to float32 at a time
 _LARGEST_PRODUCT = 2**21  # oneDNN allocates each result, and larger ones would be fresh pages every time
 _FEWEST_ROWS = 64  # that a product is cut into, since fewer would wait for the weights
 _ROTATED_INPUTS = 32  # are mixed with each other; more would hardly be more exact
@@ -110,6 +110,10 @@ class BlockedInt8Matrix(BlockedMatrix):
     def nbytes(self) -> int:
         return super().nbytes + 12 * len(self.rows)
 
+    def with_terms(self, terms: int) -> Self:
+        """Call it before any weights are stored."""
+        return replace(self, terms=terms)
+
     def store(self, codes: Tensor, row_scales: Tensor) -> None:
         """`codes` are uint8, with 128 for zero."""
         rows, weights = self._numbers(), (codes ^ 128).view(torch.int8)
@@ -163,14 +167,18 @@ class ConvolvedInt8Matrix(BlockedInt8Matrix):
         opaque: Tensor = torch.ops.onednn.qconv_prepack(plain[..., None, None], *scales, *_POINTWISE, image)
         return opaque
 
+    def with_terms(self, terms: int) -> Self:
+        """oneDNN never reads the weights of finer inputs, so that memory holds them in plain rows."""
+        _, block, depth = self.words.shape
+        plain = self.words.as_strided(self.words.shape, (block * depth, depth, 1))
+        return replace(self, terms=terms, words=self.words if terms == 1 else plain)
+
     def multiply(self, x: Tensor) -> Tensor:
         if self.terms == 1:
             return super().multiply(x)
-        slabs, columns = self.words.split(_WIDENED_BLOCKS), x.float().T
-        total = torch.cat(
-            [one.contiguous().view(torch.int8).flatten(0, 1).float() @ columns for one in slabs]
-        )
-        return torch.mul(total[: len(self)].T, self.held_scales, out=x.new_empty(len(x), len(self)))
+        weights, columns = self.words.flatten(0, 1)[: len(self)].view(torch.int8), x.float().T
+        total = torch.cat([slab.float() @ columns for slab in weights.split(_WIDENED_OUTPUTS)])
+        return torch.mul(total.T, self.held_scales, out=x.new_empty(len(x), len(self)))
 
     def multiply_codes(self, codes: Tensor) -> Tensor:
         image = codes[None, :, None].permute(0, 3, 1, 2)  # a pixel for each row, with its channels adjacent
