@@ -106,7 +106,7 @@ def _mix(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale
     query = queries.unflatten(1, (-1, key.shape[-1])).transpose(0, 1)[None]
     if is_faster_widened(queries):
         query, key, value = query.float(), key.float(), value.float()
-    if math.isnan(key.sum()) or math.isnan(query.sum()):
+    if math.isnan(key.sum(2).sum() + query.sum(2).sum()):  # in 16 bits, sums of columns are the fastest
         mixed = _attend_despite_nan(query, key, value, seen, scale)
     else:
         mixed = functional.scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True)
