@@ -14,7 +14,8 @@ from torch import Tensor
 from sangam.kernels.blocked.matrix import USUAL_ROWS, BlockedInt8Matrix, BlockedMatrix, ConvolvedInt8Matrix
 
 SHORTEST_SIDE = 256  # for smaller matrices, a call to oneDNN costs more than it saves
-_BLOCKS = 64, 48, 32, 24, 16, 8  # the outputs in a block, on various CPUs
+# The outputs in a block, on various CPUs. Blocks of 1 are plain rows, and a block of all is their transpose.
+_BLOCKS = 64, 48, 32, 24, 16, 8, 1, None
 _PROBED_OUTPUTS = 67
 
 
@@ -43,7 +44,7 @@ def _find_layout(
     for kind in (BlockedInt8Matrix, ConvolvedInt8Matrix) if dtype == torch.int8 else (BlockedMatrix,):
         with suppress(RuntimeError, AttributeError):  # this CPU lacks the dtype, or PyTorch the operation
             opaque = kind.prepack(torch.empty(shape, dtype=dtype))
-            for block in _BLOCKS:
+            for block in (one or shape[0] for one in _BLOCKS):
                 if (view := _view(kind, opaque, shape, block)) and _multiplies_right(view):
                     return kind, block
     return None
