@@ -10,7 +10,6 @@ import contextlib
 import json
 import random
 import resource
-import socket
 import statistics
 import subprocess
 import sys
@@ -29,7 +28,7 @@ from sangam.cluster.launch import WorkerOptions
 from sangam.core.layout import parse_layout
 from sangam.models.locations import DEMO_FOLDER
 from sangam.server.lifecycle import collect_garbage_rarely
-from tests.servers import TINY_LLADA
+from tests.servers import TINY_LLADA, free_port
 
 TARGET_RATE, TARGET_STREAMS = 500, 1000
 CAPACITY = replace(scripted_load.CAPACITY, pages=16384, slots=2048, token_budget=2**17)
@@ -252,8 +251,7 @@ def serve(plain: bool, flags: list[str]) -> None:
 
 def run(part: str, seconds: float) -> bool:
     _, model, workers, _ = PARTS[part]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags = [*model, "--layout", f"{workers}C", "--port", port]
