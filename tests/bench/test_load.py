@@ -33,6 +33,25 @@ def test_the_burstiest_arrivals_still_span_the_run():
         assert arrivals(TIMED, rate=1, burstiness=0.001, seed=seed)[-1] == pytest.approx(2)
 
 
+@pytest.mark.parametrize(("swing", "period"), [(1 / 3, None), (1, 400)])
+def test_a_swinging_rate_follows_a_sine_around_the_mean(swing, period):
+    times = np.array(
+        arrivals(UNTIMED, rate=8, requests=20_000, burstiness=1e6, swing=swing, swing_period=period)
+    )
+    assert np.diff(times).min() > 0
+    assert np.diff(times).mean() == pytest.approx(1 / 8)
+    counts, edges = np.histogram(times * 8 / (period or 1000) % 1, bins=20, range=(0, 1))
+    assert counts / 1000 == pytest.approx(1 + swing * np.sin(np.pi * (edges[1:] + edges[:-1])), abs=0.05)
+
+
+def test_a_swing_keeps_the_span_and_says_if_the_run_is_too_short_for_it():
+    assert arrivals(TIMED, swing=0) == [0, 1, 4]
+    assert arrivals(TIMED, swing=0.5, swing_period=2) == [0, pytest.approx(0.786, abs=0.001), 4]
+    assert arrivals(TIMED, swing=0.5, rate=math.inf) == [0, 0, 0]
+    assert arrivals(TIMED, swing=0.5, requests=1) == [0]
+    assert "64 of a swing's 1,000 requests" in Load(LoadSettings(swing=0.5)).notes[0]
+
+
 def test_drawn_arrivals_follow_the_seed():
     assert arrivals(UNTIMED, seed=1) == arrivals(UNTIMED, seed=1) != arrivals(UNTIMED, seed=2)
 

@@ -23,6 +23,7 @@ _SINGLE_ROW = Row(arrival_s=0.0, prompt_tokens=800, output_tokens=256, gen_lengt
 _WARM_UP_REQUESTS = 4
 _WARM_UP_PROMPT = 256
 _WARM_UP_CANVAS = 64
+_SWING_POINTS = 4097  # at which one swing is tabulated
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,13 @@ class Load:
         if self.arrivals != "replay":
             span = self._times[-1] or (len(self._rows) - 1) / _RATE_WITHOUT_TIMES
             self._times = _drawn(random, settings.burstiness or 1.0, len(self._rows)) * span
+        if settings.swing and (period := settings.requests_a_swing) and self._times[-1]:
+            self._times = _swung(self._times, settings.swing, period)
+            if len(self) < period:
+                self.notes.append(
+                    f"The run ends after {len(self):,} of a swing's {period:,} requests; "
+                    "raise --requests, or lower --swing-period."
+                )
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -136,3 +144,13 @@ def _drawn(random: np.random.Generator, shape: float, count: int) -> NDArray[np.
     # Dirichlet is gamma gaps over their sum, computed so that a tiny shape cannot make them all 0.
     gaps = random.dirichlet(np.full(count - 1, shape)) if count > 1 else np.empty(0)
     return np.concatenate([[0.0], np.cumsum(gaps)])
+
+
+def _swung(times: NDArray[np.float64], swing: float, period: int) -> NDArray[np.float64]:
+    """The same span, with the rate multiplied by 1 + swing * sin, which first rises."""
+    # In units of a period: by each moment of a swing, this much of its load has arrived.
+    moments = np.linspace(0, 1, _SWING_POINTS)
+    arrived = moments + swing * (1 - np.cos(2 * np.pi * moments)) / (2 * np.pi)
+    whole, part = np.divmod(times / times[-1] * (len(times) - 1) / period, 1)
+    swung = whole + np.interp(part, arrived, moments)
+    return np.asarray(swung / swung[-1] * times[-1], dtype=np.float64)

@@ -58,6 +58,8 @@ class Report:
     trace: str | None
     arrivals: str | None
     burstiness: float | None
+    swing: float | None = None
+    swing_period: int | None = None
     seed: int
     requests: int
     completed: int
@@ -104,6 +106,7 @@ class Report:
         """What was run, whatever the rate."""
         load = [self.scenario, self.workload or self.trace, self.arrivals and f"{self.arrivals} arrivals"]
         load.append(f"burstiness {self.burstiness:g}" if self.burstiness else None)
+        load.append(f"a swing of {self.swing:g} over {self.swing_period:,} requests" if self.swing else None)
         load.append(f"{self.concurrency} at a time" if self.concurrency else None)
         lines = [
             ("Model", self.model + (" (simulated)" if self.simulated else "")),
@@ -191,6 +194,8 @@ def summarize(
         trace=None if settings.trace is None else str(settings.trace),
         arrivals=load.arrivals if paced else None,
         burstiness=settings.burstiness if paced else None,
+        swing=settings.swing if paced else None,
+        swing_period=settings.requests_a_swing if paced else None,
         seed=settings.seed,
         requests=len(outcomes),
         completed=len(usages),

@@ -18,6 +18,7 @@ from sangam.core.errors import ConfigError
 from sangam.core.settings import flag_of
 
 METRICS = ("mean", "p50", "p99")
+_SWING_PERIOD = 1000
 
 
 class _Rule(NamedTuple):
@@ -42,6 +43,8 @@ _COUNT = _Rule(lambda count: 1 <= count < 2**24, f"between 1 and {2**24 - 1}")
 _SECONDS = _Rule(lambda seconds: 0 < seconds < math.inf, "above 0 seconds and finite", "SECONDS")
 _SEED = _Rule(lambda seed: seed >= 0, "0 or more")
 _SHAPE = _Rule(lambda shape: 0.001 <= shape <= 1e6, "between 0.001 and 1,000,000")
+_SWING = _Rule(lambda share: 0 <= share <= 1, "a share of the rate, between 0 and 1", "SHARE")
+_PERIOD = _Rule(lambda count: 2 <= count < 2**24, f"between 2 and {2**24 - 1} requests", "REQUESTS")
 
 
 def _flag(help: str, rule: _Rule | None = None, metavar: str | None = None, **options: Any) -> Any:
@@ -64,6 +67,8 @@ class LoadSettings:
         "By default the rows' own times, or poisson if they have none.", _one_of("replay", "poisson", "gamma")
     )
     burstiness: float | None = _flag("Gamma arrivals of this shape: under 1 is bursty.", _SHAPE)  # as in vLLM
+    swing: float | None = _flag("The rate rises and falls by this share of itself, such as 0.33.", _SWING)
+    swing_period: int | None = _flag("The requests of one rise and fall. By default 1000.", _PERIOD)
     latency_target: float | None = _flag("Adds goodput and a verdict.", _SECONDS)
     target_metric: str = _flag("What must meet it. By default p99.", _one_of(*METRICS), default="p99")
     time_unit: str | None = _flag("Of a trace's times, if it does not say.", _one_of(*SECONDS_IN))
@@ -85,6 +90,13 @@ class LoadSettings:
             raise ConfigError("--arrivals gamma needs --burstiness: 1 is Poisson, and less is burstier")
         if self.burstiness is not None and self.arrivals not in (None, "gamma"):
             raise ConfigError(f"--burstiness applies to --arrivals gamma, not {self.arrivals}")
+        if self.swing_period is not None and self.swing is None:
+            raise ConfigError("--swing-period needs --swing, such as 0.33")
+
+    @property
+    def requests_a_swing(self) -> int | None:
+        """The requests of one rise and fall of the rate, or None if it is steady."""
+        return (self.swing_period or _SWING_PERIOD) if self.swing else None
 
     @property
     def workload_name(self) -> str | None:
@@ -148,7 +160,7 @@ class BenchSettings(LoadSettings):
             raise ConfigError("--extra-body cannot ask for a stream: whole replies are timed")
         if self.trace is not None and self.scenario == "single":
             raise ConfigError("--scenario single sends a fixed request, so it takes no --trace")
-        for name in ("rate", "arrivals", "burstiness"):
+        for name in ("rate", "arrivals", "burstiness", "swing"):
             if getattr(self, name) is not None:
                 self.require_arrivals(f"--{name}")
 

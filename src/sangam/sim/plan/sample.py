@@ -67,6 +67,8 @@ class TraceSample:
         return self.settings.requests or max(math.ceil(blocks / self._blocks_a_request), fewest)
 
     def _load(self, requests: int) -> Load:
+        if (period := self.settings.requests_a_swing) and not self.settings.requests:
+            requests = math.ceil(requests / period) * period  # part of a swing would miss its peak or trough
         return Load(replace(self.settings, requests=requests), self._trace)
 
 
