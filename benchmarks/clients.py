@@ -13,6 +13,7 @@ import time
 import aiohttp
 
 from benchmarks.serving import nvidia_smi
+from sangam.bench import BenchSettings, run_bench
 from tests.servers import Server
 
 MAX_TOKENS = 256
@@ -42,19 +43,36 @@ def measure(server, clients, notes=()):
     rate, passes = statistics.median(rate for rate, _ in runs[1:]), runs[-1][1]
     notes = "; ".join([f"a reply took {passes} passes", *notes])
     print(f"  {clients:3} clients: {rate:7,.0f} tokens/s ({notes})", flush=True)
+    return {"tokens/s": round(rate, 1)}
+
+
+def measure_open_loop(server, rate, requests):
+    """ShareGPT's lengths, arriving at random."""
+    report = run_bench(BenchSettings(url=server.url, rate=rate, requests=requests), log=lambda _: None)
+    if report.failed:
+        raise RuntimeError(f"{report.failures}\n{server.log}")
+    print(f"  {requests} ShareGPT requests at {rate:g}/s: {report.latency_s}", flush=True)
+    return {"mean": round(report.latency_s.mean, 3), "p99": round(report.latency_s.p99, 3)}
+
+
+def memory_flags(card_gb):
+    """Those that leave a server the memory of such a card."""
+    if not card_gb:
+        return []
+    share = 0.92 * card_gb * 1024 / float(nvidia_smi("memory.total"))
+    return ["--gpu-memory-utilization", f"{share:.3f}"]
 
 
 def serve(model, *flags, card_gb=None):
-    if card_gb:
-        share = 0.92 * card_gb * 1024 / float(nvidia_smi("memory.total"))
-        flags += ("--gpu-memory-utilization", round(share, 3))
+    flags += tuple(memory_flags(card_gb))
     return Server(model, "--device", "cuda", "--load-format", "dummy", "--max-model-len", 4096, *flags)
 
 
 def describe(server):
-    facts = re.findall(r"warmed up in .*|KV for .*", server.log)
+    facts = "; ".join(re.findall(r"warmed up in .*|KV for .*|forwards of up to .*", server.log))
     used = float(nvidia_smi("memory.used")) * 2**20 / 1e9
-    print(f"  {nvidia_smi('name')}, {used:.1f} GB in use; {'; '.join(facts)}", flush=True)
+    print(f"  {nvidia_smi('name')}, {used:.1f} GB in use; {facts}", flush=True)
+    return f"{nvidia_smi('memory.total')} MiB; {facts}"
 
 
 def main():
