@@ -3,35 +3,25 @@
 import asyncio
 import logging
 import os
-import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing
 from dataclasses import fields
 from typing import Any, Self, cast, overload
 
 from sangam.cluster.activity import Activity
-from sangam.cluster.generation import Generation
 from sangam.cluster.weights.admin import Admin, PauseMode
 from sangam.cluster.weights.given import NewWeights, by_name
 from sangam.cluster.weights.messages import Tag
-from sangam.core.errors import (
-    ConfigError,
-    OverloadedError,
-    RequestError,
-    RequestTimeoutError,
-    UnavailableError,
-)
-from sangam.core.request.decoding import Decoding
-from sangam.core.routing.rounds import Siblings
+from sangam.core.errors import ConfigError, RequestError, UnavailableError
 from sangam.core.settings import Settings
+from sangam.dispatch import Dispatcher
 from sangam.likelihood import Likelihood, Scorer
 from sangam.loading import LoadedModel
 from sangam.params import SamplingParams, in_terms_of_flags
 from sangam.prepare.defaults import Defaults
-from sangam.prepare.preparer import Preparer
 from sangam.prepare.prompts import PromptEncoder, split_prompts
-from sangam.prepare.request import GenerationRequest, PreparedChoice
-from sangam.replies import Choice, Reply, Submission, gather_or_cancel
+from sangam.prepare.request import GenerationRequest
+from sangam.replies import Reply, Submission
 from sangam.text.checks import quote
 from sangam.text.tokenizer import Tokenizer
 from sangam.validation.prompts import Chat
@@ -82,11 +72,9 @@ class AsyncLLM:
         self._max_default_gen_length = max_default_gen_length
         self.activity = Activity()
         self._loaded: LoadedModel | None = None
-        self._preparer: Preparer | None = None  # made once the workers are up
-        self._scorer: Scorer | None = None
+        self._dispatcher: Dispatcher | None = None  # made once the workers are up
         self._starting: asyncio.Task[None] | None = None
         self._closed = False
-        self._slots = asyncio.Semaphore(self.settings.max_pending)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -130,11 +118,7 @@ class AsyncLLM:
         except ConfigError:
             await self._loaded.cluster.close()
             raise
-        loaded, max_pending = self._loaded, self.settings.max_pending
-        self._scorer = Scorer(loaded.cluster, loaded.encoder, limits, self._defaults.alone, self.settings)
-        self._preparer = Preparer(
-            loaded.vocabulary, loaded.encoder, loaded.grammars, self._defaults, limits, max_pending
-        )
+        self._dispatcher = Dispatcher(self._loaded, self.settings, self._defaults, limits)
 
     async def close(self) -> None:
         """Fail the requests that are left and stop the workers."""
@@ -144,8 +128,8 @@ class AsyncLLM:
                 self._starting.cancel()
             await asyncio.wait([self._starting])
         if self._loaded and not was_closed:
-            if self._preparer:
-                self._preparer.close()
+            if self._dispatcher:
+                self._dispatcher.preparer.close()
             self._loaded.encoder.close()
             await self._loaded.cluster.close()
 
@@ -155,12 +139,12 @@ class AsyncLLM:
 
     @property
     def healthy(self) -> bool:
-        return self._preparer is not None and not self._closed and self._running.cluster.healthy
+        return self._dispatcher is not None and not self._closed and self._running.cluster.healthy
 
     @property
     def max_length(self) -> int:
         """The most tokens of prompt plus canvas that fit."""
-        return self._running.cluster.max_length
+        return self._running.cluster.required.max_length
 
     @property
     def vocab_size(self) -> int:
@@ -177,8 +161,7 @@ class AsyncLLM:
 
     @property
     def scorer(self) -> Scorer:
-        assert self._running and self._scorer is not None
-        return self._scorer
+        return self._dispatching.scorer
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -191,7 +174,7 @@ class AsyncLLM:
 
     @property
     def weight_version(self) -> str:
-        return self.admin.version
+        return self.admin.ledger.version
 
     async def update_weights(self, weights: NewWeights, weight_version: str | int | None = None) -> str:
         """Serve those of a folder, or tensors by name, once the running requests end. Returns the version."""
@@ -211,10 +194,7 @@ class AsyncLLM:
         """The queue and the workers, as `GET /cluster` gives them."""
         if self._loaded is None:
             return {"pending": 0, "active": 0, "workers": []}
-        status: dict[str, Any] = self._loaded.cluster.status()
-        if self._preparer:
-            status["pending"] += self._preparer.compile_queue.requests
-        return status
+        return (self._dispatcher or self._loaded.cluster).status()
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: ParamsForEach = None) -> list[Reply]:
         """Continue raw prompts, of text or token ids. `params` is one for all, or one for each."""
@@ -292,22 +272,7 @@ class AsyncLLM:
 
     async def begin(self, *requests: GenerationRequest) -> Submission:
         """Start every choice of the requests, or none of them."""
-        began = time.monotonic()
-        choices = await self._prepare(requests, at_once=True)
-        await self.admin.gate.enter()
-        submission, siblings, waited = Submission(), Siblings(), time.monotonic() - began
-        try:
-            for index, prepared in enumerate(choices):
-                submission.choices.append(self._start_choice(index, prepared, siblings, waited))
-        except BaseException as error:
-            submission.cancel()
-            if isinstance(error, OverloadedError):
-                param = (
-                    requests[0].names.get("n", "n") if (choices[0].params.n or 1) > 1 else requests[0].form
-                )
-                self._require_admissible(len(choices), param)
-            raise
-        return submission
+        return await self._dispatching.begin(requests)
 
     @property
     def _running(self) -> LoadedModel:
@@ -315,84 +280,18 @@ class AsyncLLM:
             raise UnavailableError("the model has been closed")
         if not self._starting:
             raise UnavailableError("the model has not been started: use `async with`, or await start()")
-        if self._loaded is None or self._preparer is None:
+        if self._loaded is None or self._dispatcher is None:
             raise UnavailableError("the model is still loading")
         return self._loaded
 
-    def _require_admissible(self, choices: int, param: str) -> None:
-        """Retrying is futile if the choices outnumber all slots, or overflowed a whole and idle cluster."""
-        status, settings = self.status(), self.settings
-        workers = status["workers"]
-        whole = bool(workers) and all(worker["state"] == "ready" for worker in workers)
-        idle = not (status["pending"] or status["active"])
-        if (whole and idle) or choices > settings.max_pending + len(workers) * settings.max_num_seqs:
-            raise RequestError(
-                f"{choices} choices are more than this server can hold at once, on its workers and in its "
-                f"queue of {settings.max_pending} (--max-pending): split the request",
-                param,
-                "too_many_choices",
-            ) from None
-
-    async def _prepare(self, requests: Sequence[GenerationRequest], at_once: bool) -> list[PreparedChoice]:
-        assert self._running and self._preparer is not None
-        choices, timeout = [], self.settings.request_timeout
-        try:
-            for request in requests:
-                async with asyncio.timeout(timeout):
-                    choices += await self._preparer.prepare(request, at_once)
-        except TimeoutError:
-            raise RequestTimeoutError(
-                f"the request took more than {timeout:g} s (--request-timeout) before it could start"
-            ) from None
-        return choices
-
-    def _start_choice(
-        self,
-        index: int,
-        prepared: PreparedChoice,
-        siblings: Siblings,
-        waited: float = 0,
-        admitted: bool = False,
-    ) -> Choice:
-        running, params = self._running, prepared.params
-        if prepared.gap and prepared.gap.searched:
-            arrived = time.monotonic() - waited
-
-            def submit(prompt: list[int], decoding: Decoding, admitted: bool) -> Generation:
-                waited = time.monotonic() - arrived
-                return running.cluster.submit(prompt, decoding, False, siblings, False, waited, admitted)
-
-            choice = running.filler.start(index, prepared, submit, admitted)
-            self.admin.gate.hold_open_until(choice.generation.finished())
-        else:
-            paced, drafts = not params.stop, bool(params.diffusing)  # a stop string seen late wastes passes
-            generation = running.cluster.submit(
-                prepared.prompt_ids, prepared.decoding, drafts, siblings, paced, waited, admitted
-            )
-            choice = Choice(index, prepared, generation, running.vocabulary)
-            if params.echo and params.logprobs is not None:
-                choice.prompt_scores = asyncio.create_task(self.scorer.prompt_scores(prepared))
-                self.admin.gate.hold_open_until(choice.prompt_scores)
-        choice.weight_version = self.weight_version
-        return choice
+    @property
+    def _dispatching(self) -> Dispatcher:
+        assert self._running and self._dispatcher is not None
+        return self._dispatcher
 
     async def _answer_all(self, form: str, prompts: Sequence[object], params: ParamsForEach) -> list[Reply]:
-        siblings, next_in_line = Siblings(), asyncio.Lock()
-
-        async def answer(index: int, prepared: PreparedChoice) -> Reply:
-            # A long list waits here rather than overflowing the queue. The lock makes calls take turns.
-            async with next_in_line:
-                await self._slots.acquire()
-            with ExitStack() as stack:
-                stack.callback(self._slots.release)
-                await self.admin.gate.enter(admitted=True)
-                choice = self._start_choice(index, prepared, siblings, admitted=True)  # it holds a slot
-                stack.callback(choice.cancel)
-                return await choice.whole()
-
         each = zip(prompts, _fields_for_each(params, len(prompts)), strict=True)
-        choices = await self._prepare([GenerationRequest(form, *one) for one in each], at_once=False)
-        return await gather_or_cancel(answer(index, prepared) for index, prepared in enumerate(choices))
+        return await self._dispatching.answer_all([GenerationRequest(form, *one) for one in each])
 
 
 def _fields_for_each(params: ParamsForEach, count: int) -> list[dict[str, Any]]:

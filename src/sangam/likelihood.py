@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, cast
 
-from sangam.cluster.cluster import Cluster
+from sangam.cluster.cluster import Cluster, Ticket
 from sangam.core.errors import OverloadedError, RequestError, RequestTimeoutError
 from sangam.core.request.decoding import TokenScore
 from sangam.core.routing.rounds import Siblings
@@ -122,7 +122,7 @@ class Scorer:
         usage, length = _Cost(), len(text.continuation)
         token_logprobs, is_greedy = None, None
         async with self._cluster.admin.gate.held_open():
-            weight_version = self._cluster.admin.version
+            weight_version = self._cluster.admin.ledger.version
             if text.estimated:
                 logprob = await self._estimate(text, usage)
             else:
@@ -167,7 +167,7 @@ class Scorer:
         scores: list[TokenScore] = []
         async with self._share:
             for prompt, decoding in text.passes(offsets):
-                generation = self._cluster.submit(prompt, decoding, siblings=siblings, admitted=True)
+                generation = self._cluster.submit(prompt, decoding, Ticket(siblings, admitted=True))
                 try:
                     await generation.finished()
                 finally:

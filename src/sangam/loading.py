@@ -33,7 +33,7 @@ class LoadedModel:
     def usable_limits(self, defaults: SamplingParams, max_default_gen_length: int | None) -> Limits:
         """The limits as they stand. Raises if a request with the server's `defaults` would break them."""
         limits = Limits(
-            max_length=self.cluster.max_length,
+            max_length=self.cluster.required.max_length,
             max_default_gen_length=max_default_gen_length,
             stop_ids=self.vocabulary.stop_ids,
             token_limit=self.vocabulary.token_limit,
@@ -41,12 +41,12 @@ class LoadedModel:
             causal_block=self._spec.causal_block,
             sub_block=self._spec.sub_block,
             mask_id=self._spec.mask_id,
-            guided_length=self.cluster.guided_length,
+            guided_length=self.cluster.required.guided_length,
             method=self.method,
             prefix_caching=self._settings.enable_prefix_caching,
             model=self._settings.model,
             adapters=tuple(self._settings.adapters),
-            samplers=self.cluster.samplers,
+            samplers=self.cluster.required.samplers,
         )
         try:
             resolve(defaults, 1, limits)

@@ -8,6 +8,7 @@ import math
 import secrets
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from sangam.cluster.activity import Activity
 from sangam.cluster.departures import Departures
@@ -17,6 +18,8 @@ from sangam.cluster.links import Links
 from sangam.cluster.members import Member, Members
 from sangam.cluster.messages import Accepted, Draining, Heartbeat, Linked, PeerGone, Ready, Refused
 from sangam.cluster.pacer import Pacer
+from sangam.cluster.requirements import Requirements
+from sangam.cluster.stalls import TransferWatch
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.weights.admin import Admin
 from sangam.cluster.weights.messages import ChoreDone
@@ -52,6 +55,14 @@ _MIN_NO_WORKER_TIMEOUT = 30.0
 _TRANSFER_TIMEOUTS = 2  # a transfer's deadline, in units of --worker-timeout
 
 
+class Ticket(NamedTuple):
+    """How a request joins the queue."""
+
+    siblings: Siblings  # the choices with which it takes turns
+    arrived: float | None = None  # when its timeout began, by the monotonic clock, if that is not now
+    admitted: bool = False  # a full queue does not refuse it
+
+
 class Cluster:
     """Every method must be called on the event loop that ran `start`."""
 
@@ -62,7 +73,7 @@ class Cluster:
         vocabulary: Vocabulary,
         activity: Activity | None = None,
     ) -> None:
-        self.max_length = self.guided_length = checkpoint.max_model_len
+        self.required = Requirements(settings, checkpoint.max_model_len)
         self._settings = settings
         self._checkpoint = checkpoint
         self._token = (settings.cluster_token or "").strip() or secrets.token_hex(16)
@@ -82,11 +93,10 @@ class Cluster:
         self._tasks: list[asyncio.Task[None]] = []
         self._starting: asyncio.Future[None] | None = None
         self._serving = False
-        self._first: Ready | None = None  # what every later worker must match
         self._no_worker_timeout = math.inf
         self._start_up_s = 0.0
         self._last_served = time.monotonic()
-        self._transfers_seen: dict[tuple[int, int], float] = {}
+        self._transfers = TransferWatch(_TRANSFER_TIMEOUTS * settings.worker_timeout)
 
     async def start(self) -> None:
         settings, began = self._settings, time.monotonic()
@@ -122,14 +132,10 @@ class Cluster:
             logger.info("Workers can join at %s:%d", settings.cluster_host, port)
         elif settings.cluster_port:
             logger.warning("No worker can join on --cluster-port, because there is no --cluster-token")
-        if self.max_length < (own := self._checkpoint.max_model_len):
-            cause = (
-                "--kv-cache-tokens" if settings.kv_cache_tokens else f"memory is short of the model's {own}"
-            )
-            logger.warning("The KV pool limits a request to %d tokens (%s)", self.max_length, cause)
+        self.required.warn_if_shortened()
         # A later worker must hold this context, and may not choose its own by its memory.
         welcome = self._members.welcome
-        welcome.settings = replace(welcome.settings, max_model_len=self.max_length)
+        welcome.settings = replace(welcome.settings, max_model_len=self.required.max_length)
 
     async def close(self) -> None:
         self._serving = False
@@ -149,13 +155,6 @@ class Cluster:
         return self._serving and self._router.can_serve
 
     @property
-    def samplers(self) -> tuple[str, ...] | None:
-        """The names in --sampler-file. None until a worker has run it."""
-        if self._first is not None:
-            return self._first.samplers
-        return None if self._settings.sampler_file else ()
-
-    @property
     def is_idle(self) -> bool:
         return not self._generations
 
@@ -168,24 +167,16 @@ class Cluster:
         }
 
     def submit(
-        self,
-        prompt_ids: list[int],
-        decoding: Decoding,
-        drafts: bool = False,
-        siblings: Siblings | None = None,
-        paced: bool = False,
-        waited: float = 0.0,
-        admitted: bool = False,
+        self, prompt: list[int], decoding: Decoding, ticket: Ticket, drafts: bool = False, paced: bool = False
     ) -> Generation:
         """With `drafts`, every pass gives an update, and not only one that makes tokens final.
 
-        With `paced`, passes share an update while this process is short of time. The request has already
-        spent `waited` seconds of its timeout. If it has been `admitted`, a full queue does not refuse it.
+        With `paced`, passes share an update while this process is short of time.
         """
-        length = len(prompt_ids) + decoding.gen_length
-        if length > (most := self.guided_length if decoding.cfg_scale else self.max_length):
+        length = len(prompt) + decoding.gen_length
+        if length > (most := self.required.guided_length if decoding.cfg_scale else self.required.max_length):
             raise RequestError(
-                f"the prompt's {len(prompt_ids)} tokens and a canvas of {decoding.gen_length} are more than "
+                f"the prompt's {len(prompt)} tokens and a canvas of {decoding.gen_length} are more than "
                 f"the {most} that this server takes" + " with `cfg_scale`" * bool(decoding.cfg_scale),
                 code="context_length_exceeded",
             )
@@ -194,21 +185,20 @@ class Cluster:
         self.admin.gate.require_open()
         if not self._serving or self._out_of_workers():
             raise UnavailableError("no worker is running")
-        if self._router.waiting >= self._settings.max_pending and not admitted:
+        if self._router.waiting >= self._settings.max_pending and not ticket.admitted:
             raise OverloadedError(f"{self._router.waiting} requests are already waiting (--max-pending)")
         if decoding.cache_salt is not None and (salt := self.admin.prefix_salt):
             decoding = replace(decoding, cache_salt=salt + decoding.cache_salt)
-        request, state = next(self._request_ids), RequestState.begin(prompt_ids, decoding)
+        request, state = next(self._request_ids), RequestState.begin(prompt, decoding)
         cancel = functools.partial(self._cancel, request)
         generation = Generation(state, cancel, drafts, self._pacer if paced else None, self._checkpoint.spec)
         self._generations[request] = generation
         if (timeout := self._settings.request_timeout) is not None:
             error = RequestTimeoutError(f"the request took more than {timeout:g} s (--request-timeout)")
-            generation.deadline = asyncio.get_running_loop().call_later(
-                timeout - waited, self._end, request, error
-            )
+            left = timeout if ticket.arrived is None else ticket.arrived + timeout - time.monotonic()
+            generation.deadline = asyncio.get_running_loop().call_later(left, self._end, request, error)
         self._activity.timekeeper.begin(request, state, time.monotonic())
-        self._router.submit(request, state, siblings)
+        self._router.submit(request, state, ticket.siblings)
         return generation
 
     def _make_launcher(self) -> Launcher:
@@ -294,16 +284,15 @@ class Cluster:
                 self._departures.give_notice(member.id, time.monotonic(), self._generations)
 
     def _admit(self, member: Member, ready: Ready) -> None:
-        if reason := self._mismatch(ready):
+        if reason := self.required.unmet_by(ready, self._serving, not self.admin.ledger.folder):
             member.send(Refused(reason))
             self._members.remove(member, f"was refused: {reason}")
             return
-        if self._first is None:
-            self._first = ready
+        if self.required.first is None:
             welcome = self._members.welcome
             welcome.settings = welcome.settings.following(ready.dtype)
-        self.max_length = min(self.max_length, ready.capacity.max_length)
-        self._limit_guidance(ready.capacity.guided_length)
+        self.required.include(ready)
+        self._limit_guidance(self.required.guided_length)
         member.state, member.ready, member.ready_at = "stale", ready, time.monotonic()
         member.free_pages = ready.capacity.pages
         member.free_window_pages = ready.capacity.sliding.pages if ready.capacity.sliding else 0
@@ -333,26 +322,10 @@ class Cluster:
 
     def _limit_guidance(self, length: int) -> None:
         """A worker with a smaller pool may join, but a request that it could never hold would block it."""
-        self.guided_length = min(self.guided_length, length)
         for request, generation in list(self._generations.items()):
             if generation.state.decoding.cfg_scale and generation.state.length > length:
                 reason = f"a worker has joined that holds only {length} tokens with `cfg_scale`"
                 self._end(request, UnavailableError(reason))
-
-    def _mismatch(self, ready: Ready) -> str | None:
-        first = self._first or ready
-        if ready.dtype != first.dtype:
-            return f"its dtype is {ready.dtype}, and the server's is {first.dtype}"
-        if ready.fingerprint != first.fingerprint and not self.admin.folder:  # which it is about to load
-            return f"its model's weights or config differ from those of the server's {self._settings.model}"
-        if ready.samplers != first.samplers:
-            return "--sampler-file defines other samplers there than on the server's first worker"
-        # Any accepted request must fit any worker, or it could block the queue for ever.
-        if self._serving and ready.capacity.max_length < self.max_length:
-            return (
-                f"its KV pool holds {ready.capacity.max_length} tokens; a request may have {self.max_length}"
-            )
-        return None
 
     def _bury(self, member: Member) -> None:
         if self._starting and not self._starting.done():
@@ -396,12 +369,13 @@ class Cluster:
             now = time.monotonic()
             if now - before > 2 * interval:  # this process stalled, and heartbeats may lie unread
                 self._members.excuse_silence()
-                self._transfers_seen.clear()
+                self._transfers.restart()
             self._check_deadlines(now, timeout)
 
     def _check_deadlines(self, now: float, timeout: float) -> None:
         self._members.remove_unresponsive(timeout, self._settings.step_timeout)
-        self._expire_transfers(now, _TRANSFER_TIMEOUTS * timeout)
+        for request, attempt, receiver in self._transfers.overdue(self._router.transfers.values(), now):
+            self._router.report(receiver, Fetched(request, attempt, succeeded=False))
         serving = {id for id, worker in self._router.workers.items() if not worker.draining}
         for id in self._departures.due(now, serving, self._generations):
             self._router.drain_worker(id)
@@ -410,13 +384,3 @@ class Cluster:
         for member in list(self._members.by_id.values()):
             if not member.launched and member.died_at and now - member.died_at > _SHOW_DEAD_FOR:
                 del self._members.by_id[member.id]
-
-    def _expire_transfers(self, now: float, timeout: float) -> None:
-        # Requests that grew meanwhile can leave a receiver without pages, which is no fault of the link.
-        reqs = [req for req in self._router.transfers.values() if not req.awaits_pages]
-        seen = self._transfers_seen
-        self._transfers_seen = {(req.id, req.attempt): seen.get((req.id, req.attempt), now) for req in reqs}
-        for req in reqs:
-            if req.receiver and now - seen.get((req.id, req.attempt), now) > timeout:
-                logger.warning("KV did not reach worker %d within %g s", req.receiver.id, timeout)
-                self._router.report(req.receiver.id, Fetched(req.id, req.attempt, succeeded=False))

@@ -105,7 +105,7 @@ async def _reset_prefix_cache(admin: Admin, request: Request) -> _Fields:
 
 
 async def _weight_info(admin: Admin, request: Request) -> _Fields:
-    return {"weight_version": admin.version}
+    return {"weight_version": admin.ledger.version}
 
 
 async def _from_disk(admin: Admin, request: Request) -> _Fields:

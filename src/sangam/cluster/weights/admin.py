@@ -1,7 +1,7 @@
 """The front process's side of pausing, sleeping and new weights.
 
-Weights change only while no request runs, so no reply mixes two versions. From the first write until an
-update is whole, its tensors count as missing, and nothing is served while any is.
+Weights change only while no request runs, so no reply mixes two versions. Nothing is served while the ledger
+has a tensor as missing.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol
 from sangam.cluster.members import Member, Members
 from sangam.cluster.weights.crew import Crew
 from sangam.cluster.weights.gate import Gate
+from sangam.cluster.weights.ledger import Ledger
 from sangam.cluster.weights.messages import (
     Discard,
     FromFolder,
@@ -45,7 +46,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 PauseMode = Literal["abort", "wait", "keep"]
 _TAGS: tuple[Tag, ...] = get_args(Tag)
-_MAX_VERSION_LENGTH = 256
 _ALL_STALE = "no worker has the current weights, since each was restarted: update them again"
 
 
@@ -81,23 +81,16 @@ def _in_turn(
 
 class Admin:
     def __init__(self, settings: Settings, spec: ModelSpec, members: Members, served: Served) -> None:
-        self.version = "0"
+        self.ledger = Ledger()
         self.prefix_salt = ""  # is put before every `cache_salt`, so a new one drops the cached prefixes
-        self.folder: FromFolder | None = None  # the latest that the weights came from, if not the model's
         self.asleep: set[Tag] = set()
         self.gate = Gate(settings, self._refusal, lambda: self._changing or self._pause == "keep")
         self.crew = Crew(members)
         self._settings, self._spec, self._members, self._served = settings, spec, members, served
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._updates = 0
         self._pause: PauseMode | None = None
         self._changing = self._sleeping = self._closed = False
-        self._names: list[str] = []  # of all the model's tensors
-        self._unsaved: set[str] = set()  # tensors that are no longer those of the folder
-        self._missing: set[str] = set()  # tensors that no worker may serve
-        self._cause = ""  # of their being so
-        self._stale: dict[Member, set[str]] = {}  # late workers, and the unsaved tensors that each lacks
         self._group: list[Member] = []  # those that have joined the trainer's
         self._broadcast: set[str] | None = None  # the tensors so far of an update over that group
 
@@ -109,9 +102,9 @@ class Admin:
     def why_paused(self) -> str | None:
         if self._broadcast is not None:
             return "a weight update has been started, and is not finished"
-        if self._missing:
-            count, example = len(self._missing), min(self._missing)
-            return f"{self._cause}; an update must bring {count} tensors, such as {example}"
+        if self.ledger.missing:
+            count, example = len(self.ledger.missing), min(self.ledger.missing)
+            return f"{self.ledger.cause}; an update must bring {count} tensors, such as {example}"
         if self.is_sleeping:
             return "it is asleep"
         return "it was told to pause" if self._pause else None
@@ -125,7 +118,7 @@ class Admin:
 
     @_in_turn
     async def resume(self) -> None:
-        if self._missing:
+        if self.ledger.missing:
             raise RequestError(f"the server stays paused: {self.why_paused}", code="incomplete_weights")
         self._pause = self._broadcast = None
 
@@ -147,7 +140,7 @@ class Admin:
                 self.asleep = set(_TAGS)
                 self.reset_prefix_cache()
                 if level == 2 and on_gpu:
-                    self._lose(set(self._names), "sleep at level 2 has dropped the weights")
+                    self.ledger.lose(self.ledger.names, "sleep at level 2 has dropped the weights")
                 await self.crew.do(self._workers(), Sleep(keep_weights=level == 1))
 
     @_in_turn
@@ -167,7 +160,7 @@ class Admin:
         abort: bool = False,
         pause: bool = False,
     ) -> str:
-        name, folder = self._next_version(version), Path(os.path.expanduser(path))
+        name, folder = self.ledger.next_version(version), Path(os.path.expanduser(path))
         try:
             folder = await asyncio.to_thread(folder.resolve)  # a link such as `latest` may move on
             stamp = await asyncio.to_thread(lambda: stamp_of(open_update(folder, self._spec)))
@@ -176,15 +169,14 @@ class Admin:
         async with self._idle(abort):
             workers, source = self._workers(), FromFolder(str(folder), stamp)
             names = await self._write(workers, source)
-            self.folder, self._unsaved = source, set()
             self._pause = self._pause or ("wait" if pause else None)
-            return self._commit(workers, names, name)
+            return self._commit(workers, names, name, source)
 
     @_in_turn
     async def update_from_tensors(self, tensors: Mapping[str, "Tensor"], version: str | int | None) -> str:
         from sangam.cluster.weights.sharing import SharedTensors  # a server's front process has no torch
 
-        name = self._next_version(version)
+        name = self.ledger.next_version(version)
         try:
             shared = await asyncio.to_thread(SharedTensors, tensors)
         except (ConfigError, OSError) as error:
@@ -238,13 +230,13 @@ class Admin:
             written = self._require_broadcast()
             if not written:
                 raise RequestError("no tensor has been sent since /start_weight_update; /resume gives it up")
-            return self._commit(self._group, written, self._next_version(version))
+            return self._commit(self._group, written, self.ledger.next_version(version))
 
     def admit(self, member: Member) -> None:
         """Let a worker that has loaded the model's own weights serve, once it has the current ones."""
         assert member.ready is not None
-        self._names = member.ready.tensors
-        if self.crew.lock.locked() or self.folder or self._unsaved or self.asleep:
+        self.ledger.names = set(member.ready.tensors)
+        if self.crew.lock.locked() or self.ledger.folder or self.ledger.unsaved or self.asleep:
             self._spawn(self._catch_up(member))
         else:
             self._served.enrol(member)
@@ -264,7 +256,7 @@ class Admin:
     def _refusal(self) -> str | None:
         if self._closed:
             return "the server is shutting down"
-        broken_off = self._missing and self._broadcast is None and not self.is_sleeping
+        broken_off = self.ledger.missing and self._broadcast is None and not self.is_sleeping
         if self._pause == "keep" and (self._changing or not broken_off):
             return None
         if self._changing and not (self._pause or self.is_sleeping):
@@ -274,10 +266,10 @@ class Admin:
         return _ALL_STALE if self._all_stale() else None
 
     def _all_stale(self) -> bool:
-        if not self._stale:
+        if not self.ledger.stale:
             return False
         alive = [one for one in self._members.by_id.values() if one.state != "dead"]
-        return bool(alive) and all(one in self._stale for one in alive)
+        return bool(alive) and all(one in self.ledger.stale for one in alive)
 
     def _workers(self) -> list[Member]:
         """Those that take chores."""
@@ -285,7 +277,7 @@ class Admin:
         return [
             one
             for one in everyone
-            if one.state in ("ready", "draining") or (one.state == "stale" and one in self._stale)
+            if one.state in ("ready", "draining") or (one.state == "stale" and one in self.ledger.stale)
         ]
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -323,44 +315,28 @@ class Admin:
             with suppress(SangamError):
                 await self.crew.do(workers, Discard())
             raise
-        self._lose(names, self._cause if self._missing else "a weight update was not finished")
+        self.ledger.lose(
+            names, self.ledger.cause if self.ledger.missing else "a weight update was not finished"
+        )
         try:
             await self.crew.do(workers, Write())
         except SangamError as error:
-            self._cause = f"a weight update broke off ({error})"
-            logger.error("The server is paused: %s", self._cause)
-            raise RequestError(f"{self._cause}, so the server is paused", code="incomplete_weights") from None
+            self.ledger.cause = f"a weight update broke off ({error})"
+            logger.error("The server is paused: %s", self.ledger.cause)
+            raise RequestError(
+                f"{self.ledger.cause}, so the server is paused", code="incomplete_weights"
+            ) from None
         return names
 
-    def _lose(self, names: set[str], cause: str) -> None:
-        for lacking in (self._missing, self._unsaved, *self._stale.values()):
-            lacking |= names
-        self._cause = cause
-
-    def _commit(self, workers: list[Member], names: set[str], version: str) -> str:
-        self._missing -= names
-        self._updates += 1
+    def _commit(
+        self, workers: list[Member], names: set[str], version: str, folder: FromFolder | None = None
+    ) -> str:
         self._broadcast = None
-        self.version = version
         self.reset_prefix_cache()
         logger.info("The weights are now version %s", quote(version))
-        for worker, lacking in list(self._stale.items()):
-            if worker in workers:
-                lacking -= names
-            if worker.state != "stale" or not lacking:
-                del self._stale[worker]
-                self._served.enrol(worker)
+        for worker in self.ledger.commit(workers, names, version, folder):
+            self._served.enrol(worker)
         return version
-
-    def _next_version(self, given: str | int | None) -> str:
-        if given is None:
-            return next(name for n in (1, 2) if (name := str(self._updates + n)) != self.version)
-        if type(given) not in (str, int) or not 0 < len(str(given)) <= _MAX_VERSION_LENGTH:
-            raise RequestError(
-                f"`weight_version` must be an integer, or 1 to {_MAX_VERSION_LENGTH} characters",
-                "weight_version",
-            )
-        return str(given)
 
     def _require_group(self) -> None:
         if not self._group:
@@ -371,20 +347,20 @@ class Admin:
 
     def _require_broadcast(self) -> set[str]:
         if self._broadcast is None:
-            paused = f" The server is paused: {self.why_paused}" if self._missing else ""
+            paused = f" The server is paused: {self.why_paused}" if self.ledger.missing else ""
             raise RequestError(f"No update is under way: call /start_weight_update.{paused}")
         return self._broadcast
 
     async def _catch_up(self, member: Member) -> None:
         async with self.crew.lock:
             try:
-                if self.folder:
-                    await self.crew.do([member], self.folder)
+                if self.ledger.folder:
+                    await self.crew.do([member], self.ledger.folder)
                     await self.crew.do([member], Write())
-                lacking = set(self._unsaved)
+                lacking = set(self.ledger.unsaved)
             except SangamError as error:
                 logger.warning("Worker %d cannot load the current weights: %s", member.id, error)
-                lacking = set(self._names)
+                lacking = set(self.ledger.names)
             try:
                 if self.asleep:
                     await self.crew.do([member], Sleep(keep_weights=True))
@@ -397,7 +373,7 @@ class Admin:
                 logger.warning(
                     "Worker %d lacks the current weights, and waits for the next update", member.id
                 )
-                self._stale[member] = lacking
+                self.ledger.stale[member] = lacking
                 if self._all_stale():
                     self._served.end_all(_ALL_STALE)
         self.gate.notify()
