@@ -16,7 +16,7 @@ def main():
         share = round(0.92 * card * 1024 / float(nvidia_smi("memory.total")), 3)
         with Server(CONFIGS / name, *FLAGS, "--gpu-memory-utilization", share) as server:
             single, saturate = (
-                run_bench(BenchSettings(url=server.url, **load), log=lambda _: None)
+                run_bench(BenchSettings(url=server.url, no_stream=True, **load), log=lambda _: None)
                 for load in ({"scenario": "single"}, {"scenario": "saturate", "requests": 8})
             )
             if single.failed or saturate.failed:

@@ -27,7 +27,7 @@ ADAPTERS, RANK = 8, 16
 
 async def seconds_for(url, models, requests):
     """Send all the requests at once, to these models in turn."""
-    clients = [Client(BenchSettings(url=url, model=model)) for model in models]
+    clients = [Client(BenchSettings(url=url, model=model, no_stream=True)) for model in models]
     async with AsyncExitStack() as opened:
         for client in clients:
             await opened.enter_async_context(client)

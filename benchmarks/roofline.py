@@ -72,7 +72,7 @@ def main():
             Server(folder, "--device", "cuda", "--max-model-len", LONGEST_ARXIV_ROW, *flags) as server,
             gpu_busy_share(),
         ):
-            report = run_bench(BenchSettings(url=server.url, **load), log=lambda _: None)
+            report = run_bench(BenchSettings(url=server.url, no_stream=True, **load), log=lambda _: None)
             if report.failed:
                 raise RuntimeError(f"{report.failures}\n{server.log}")
             seconds = report.completed / report.requests_per_s

@@ -55,7 +55,8 @@ class Session:
         label = label or scenario
         settings = {"workload": None if scenario == "single" else self.shape.workload} | settings
         report = run_bench(
-            BenchSettings(url=self.server.url, scenario=scenario, **settings), log=lambda _: None
+            BenchSettings(url=self.server.url, scenario=scenario, no_stream=True, **settings),
+            log=lambda _: None,
         )
         if report.failed or "Traceback" in self.server.log:
             raise RuntimeError(f"{report.failures}\n{self.server.log}")

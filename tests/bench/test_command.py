@@ -67,6 +67,7 @@ def test_open_replays_a_trace_and_accounts_for_its_work(bench, trace):
     }
     assert {name: report[name] for name in expected} == expected
     assert 0 < report["latency_s"]["p50"] <= report["latency_s"]["p99"] <= report["duration_s"]
+    assert 0 < report["ttft_s"]["mean"] < report["latency_s"]["mean"]
     assert "Warming up" in done.stderr
     split = {part: spent["mean"] for part, spent in report["timings"].items()}
     assert tuple(split) == PARTS

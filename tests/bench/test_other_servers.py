@@ -98,7 +98,7 @@ def test_each_server_gets_the_most_exact_form_that_it_takes(
 ):
     report = bench(server)
     assert (report.completed, report.prompt_tokens, report.completion_tokens) == (3, 327, completion_tokens)
-    assert server.accepted[-1].keys() == {"model", *fields.split()}
+    assert server.accepted[-1].keys() == {"model", "stream", "stream_options", *fields.split()}
     assert isinstance(server.accepted[-1].get("prompt"), prompt_type or type(None))
     assert (report.model, report.forward_passes, report.timings) == ("other", None, None)
     shortfall = "The server counted 118 output tokens where the rows have 158."
@@ -164,7 +164,7 @@ def test_replies_without_counts_are_said_to_have_none(bench):
 
 def test_null_removes_a_field(bench):
     server = Strict(also=("ignore_eos",))
-    bench(server, extra_body={"ignore_eos": None, "temperature": 0})
+    bench(server, extra_body={"ignore_eos": None, "stream": None, "temperature": 0})
     assert server.accepted[-1].keys() == {"model", "prompt", "max_tokens", "temperature"}
 
 
@@ -192,3 +192,12 @@ def test_every_shape_of_error_gives_its_message(status, body, cause, too_long):
 def test_another_servers_timings_are_not_taken_for_ours():
     usage = {"prompt_tokens": 3, "completion_tokens": 4, "timings": {"prompt_ms": 5}, "forward_passes": "n/a"}
     assert read_reply(200, "OK", json.dumps({"usage": usage}).encode(), Request(0, 1, 1, 1)) == Usage(3, 4)
+
+
+def test_a_server_that_refuses_streams_gets_whole_replies_and_no_first_token_target(bench):
+    server = Strict(also=("ignore_eos",), never=("stream_options",))
+    report = bench(server)
+    assert server.accepted[-1].keys() == {"model", "prompt", "max_tokens", "ignore_eos"}
+    assert (report.completed, report.ttft_s.p99) == (3, None)
+    with pytest.raises(ConfigError, match="--ttft-target needs streams"):
+        bench(server, ttft_target=1)

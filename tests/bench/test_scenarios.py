@@ -70,7 +70,7 @@ def test_warm_up_is_no_longer_than_the_shortest_request():
         ({"timeout": 0}, "--timeout must be above 0"),
         ({"endpoint": "embeddings"}, "--endpoint must be one of"),
         ({"time_unit": "fortnights"}, "--time-unit must be one of"),
-        ({"extra_body": {"stream": True}}, "cannot ask for a stream"),
+        ({"ttft_target": 0}, "--ttft-target must be above 0"),
         ({"seed": -1}, "--seed must be 0 or more"),
     ],
 )

@@ -1,7 +1,7 @@
 """Load for a running server, and the report on it: `run_bench(BenchSettings(url=...))`.
 
-Only `run`, `client` and `dialects` know of HTTP. The rest serves anything that can turn requests into
-outcomes, as `sangam.cli.simulate` does.
+Only `run`, `client`, `dialects` and `streams` know of HTTP. The rest serves anything that can turn
+requests into outcomes, as `sangam.cli.simulate` does.
 """
 
 from importlib import import_module

@@ -16,6 +16,7 @@ from sangam.bench.dialects import ROUTES, Dialect, other_dialects, read_reply, r
 from sangam.bench.load import Request
 from sangam.bench.outcome import Failure, Usage, too_long_for
 from sangam.bench.settings import BenchSettings
+from sangam.bench.streams import read_stream
 from sangam.bench.words import excerpt
 from sangam.cluster.limits import allow_many_sockets
 from sangam.core.errors import ConfigError
@@ -76,10 +77,12 @@ class Client:
         """Learns the model, and tries `probe` on a server other than Sangam until it takes a form of it."""
         self.model = await self.find_model()
         if self.model.vocab_size:
-            self.dialect = sangam_dialect(self._endpoint, self.model.vocab_size)
+            self.dialect = sangam_dialect(self._endpoint, self.model.vocab_size, self._settings.streams)
         else:
             self.dialect = await self._find_dialect(probe)
             self.notes.append(f"This server is not Sangam, and was sent {self.dialect}.")
+        if self._settings.ttft_target and not self.dialect.stream:
+            raise ConfigError(f"--ttft-target needs streams, and {self.url} refuses them")
 
     def fits(self, request: Request) -> bool:
         output = request.gen_length if self.model.vocab_size else request.max_tokens
@@ -95,6 +98,9 @@ class Client:
             async with self.session.post(
                 self.url + ROUTES[dialect.endpoint], data=content, allow_redirects=False
             ) as response:
+                if response.status == 200 and response.content_type == "text/event-stream":
+                    is_sangam = self.model.vocab_size is not None
+                    return await read_stream(response.content.iter_any(), request, is_sangam)
                 return read_reply(response.status, response.reason, await response.read(), request)
         except (aiohttp.ClientError, OSError) as error:
             if isinstance(error, TimeoutError) and self._settings.timeout:
@@ -143,7 +149,7 @@ class Client:
     async def _find_dialect(self, probe: Request) -> Dialect:
         """If every form fails, but not all for their form, the run goes ahead and counts its failures."""
         failures: dict[Dialect, Failure] = {}
-        for dialect in other_dialects(self._endpoint):
+        for dialect in other_dialects(self._endpoint, self._settings.streams):
             result = await self.complete(probe, dialect)
             if isinstance(result, Failure) and result.status not in _WRONG_FORM:
                 result = await self.complete(probe, dialect)  # a passing fault must not cost us the best form

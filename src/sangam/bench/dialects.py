@@ -37,10 +37,12 @@ class Dialect:
     ignore_eos: bool
     canvas: bool = False  # only Sangam knows `gen_length`
     length_field: str = "max_tokens"
+    stream: bool = True
 
     def __str__(self) -> str:
         prompts = "token ids" if self.token_ids else "text"
-        return f"{prompts} to {ROUTES[self.endpoint]}, {'with' if self.ignore_eos else 'without'} ignore_eos"
+        form = f"{prompts} to {ROUTES[self.endpoint]}, {'with' if self.ignore_eos else 'without'} ignore_eos"
+        return form if self.stream else f"{form}, not streamed"
 
     def body(self, request: Request, random: np.random.Generator) -> dict[str, object]:
         """Prompts are random, so that no prefix cache shortens them."""
@@ -55,16 +57,17 @@ class Dialect:
             self.length_field: request.max_tokens,
             **({"gen_length": request.gen_length} if self.canvas else {}),
             **({"ignore_eos": True} if self.ignore_eos else {}),
+            **({"stream": True, "stream_options": {"include_usage": True}} if self.stream else {}),
         }
 
 
-def sangam_dialect(endpoint: str | None, vocab_size: int) -> Dialect:
+def sangam_dialect(endpoint: str | None, vocab_size: int, stream: bool) -> Dialect:
     # The mask and the other special tokens lie at the top of a vocabulary.
     ids = None if endpoint == "chat" else range(vocab_size // 2)
-    return Dialect(endpoint or "completions", ids, ignore_eos=True, canvas=True)
+    return Dialect(endpoint or "completions", ids, ignore_eos=True, canvas=True, stream=stream)
 
 
-def other_dialects(endpoint: str | None) -> list[Dialect]:
+def other_dialects(endpoint: str | None, stream: bool) -> list[Dialect]:
     """To be tried in this order, which begins with those that fix both lengths exactly."""
     forms = [
         ("completions", _COMMON_IDS, "max_tokens"),
@@ -73,14 +76,15 @@ def other_dialects(endpoint: str | None) -> list[Dialect]:
         ("chat", None, "max_completion_tokens"),
     ]
     return [
-        Dialect(route, ids, ignore_eos, length_field=length_field)
+        Dialect(route, ids, ignore_eos, length_field=length_field, stream=streamed)
         for route, ids, length_field in forms
         for ignore_eos in (True, False)
+        for streamed in ((True, False) if stream else (False,))
         if endpoint in (None, route)
     ]
 
 
-class _UsageBody(msgspec.Struct):
+class UsageBody(msgspec.Struct):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
     # Another server may mean something else by these names.
@@ -90,7 +94,7 @@ class _UsageBody(msgspec.Struct):
 
 class _ReplyBody(msgspec.Struct):
     choices: list[msgspec.Raw] | None = None
-    usage: _UsageBody | None = None
+    usage: UsageBody | None = None
     error: Any = None
 
 
@@ -105,8 +109,11 @@ def read_reply(status: int, reason: str | None, content: bytes, request: Request
         return refusal(status, "an error", content)
     if not (reply.choices or reply.usage):
         return Failure("malformed reply: it has no choices")
-    counts = reply.usage or _UsageBody()
-    if counts.prompt_tokens is None or counts.completion_tokens is None:
+    return usage_of(reply.usage, request)
+
+
+def usage_of(counts: UsageBody | None, request: Request) -> Usage:
+    if counts is None or counts.prompt_tokens is None or counts.completion_tokens is None:
         return Usage(request.prompt_tokens, request.max_tokens, assumed=True)
     passes = timings = None
     with suppress(msgspec.ValidationError):

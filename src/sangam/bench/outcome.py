@@ -13,6 +13,7 @@ class Usage:
     forward_passes: int | None = None  # other servers give neither this nor the timings
     timings: Timings | None = None
     assumed: bool = False  # the reply had no counts, and these are the request's
+    streamed_s: float | None = None  # from its first token to its end; None if it came whole
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,3 +44,10 @@ class Outcome:
     def latency_s(self) -> float:
         """From when the request was due, however late it was really sent."""
         return self.end_s - self.request.arrival_s
+
+    @property
+    def ttft_s(self) -> float | None:
+        """The time to first token, counted like the latency. Only a completed stream has one."""
+        if isinstance(self.result, Failure) or self.result.streamed_s is None:
+            return None
+        return self.latency_s - self.result.streamed_s

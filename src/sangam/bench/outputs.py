@@ -18,7 +18,7 @@ from sangam.text.terminal import printable
 
 _COLUMNS = (
     *("version", "rate", "request", "arrival_s", "prompt_tokens", "output_tokens", "gen_length", "outcome"),
-    *("latency_s", "completion_tokens", "forward_passes", *PARTS, "error"),
+    *("latency_s", "completion_tokens", "forward_passes", *PARTS, "error", "ttft_s"),
 )
 # A spreadsheet that expects semicolons starts a new cell at each one, quoted or not.
 _FORMULA_START = re.compile(r"""(^|;)(?=[\s"]*[=+\-@])""")
@@ -78,6 +78,7 @@ def _cells(outcome: Outcome) -> Iterator[tuple[str, object]]:
         return
     yield "outcome", "completed"
     yield "latency_s", outcome.latency_s
+    yield "ttft_s", outcome.ttft_s
     yield "completion_tokens", result.completion_tokens
     yield "forward_passes", result.forward_passes
     if result.timings:

@@ -1,6 +1,6 @@
 """A `Report` or a `Sweep` as one HTML page that needs no other file, and no script."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jinja2
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from sangam.bench import charts
 from sangam.bench.charts import Chart, Series, chart
 from sangam.bench.outcome import Failure, Outcome, Usage
-from sangam.bench.report import FORMAT_VERSION, Report
+from sangam.bench.report import FORMAT_VERSION, Latency, Report, Target
 from sangam.bench.settings import METRICS
 from sangam.bench.sweep import Sweep
 from sangam.bench.words import part_name
@@ -65,17 +65,26 @@ def _run_charts(report: Report) -> list[Chart]:
         for name, outcomes in (("completed", completed), ("failed", failed))
     ]
     lengths = [(each.request.max_tokens, each.latency_s) for each in completed]
-    shares = np.linspace(0, 100, _CURVE_POINTS + 1)
-    spread = list(zip(np.percentile(latencies, shares).tolist(), shares.tolist(), strict=True))
+    firsts = [(each.request.arrival_s, ttft_s) for each in completed if (ttft_s := each.ttft_s) is not None]
+    spreads = [_spread("whole reply", latencies), _spread("first token", [ttft_s for _, ttft_s in firsts])]
     plots = [
-        chart("Latency distribution", "latency, s", "% of completed requests", [Series("completed", spread)]),
+        chart("Latency distribution", "latency, s", "% of completed requests", spreads),
         chart("Requests in flight", "time, s", "requests", [_in_flight(report.outcomes, report.duration_s)]),
         chart("Latency by output length", "tokens", "latency, s", [Series("completed", lengths, "dots")]),
     ]
     if last_arrival_s:
-        guide = _target_line(report, last_arrival_s)
+        guide = _target_line(report.target, last_arrival_s)
         plots.insert(0, chart("Latency by arrival", "arrival, s", "latency, s", by_arrival + guide))
+    if last_arrival_s and firsts:
+        series = [Series("completed", firsts, "dots"), *_target_line(report.ttft_target, last_arrival_s)]
+        plots.insert(1, chart("Time to first token by arrival", "arrival, s", "first token, s", series))
     return plots
+
+
+def _spread(name: str, seconds: Sequence[float]) -> Series:
+    shares = np.linspace(0, 100, _CURVE_POINTS + 1).tolist()
+    points = zip(np.percentile(seconds, shares).tolist(), shares, strict=True) if seconds else ()
+    return Series(name, list(points))
 
 
 def _in_flight(outcomes: Sequence[Outcome], duration_s: float) -> Series:
@@ -94,23 +103,32 @@ def _sweep_charts(sweep: Sweep) -> list[Chart]:
     runs = [(rate, report) for rate, report in sweep.runs.items() if report.completed]
     if not runs:
         return []
-    latency = [
-        Series(metric, [(rate, getattr(run.latency_s, metric)) for rate, run in runs], "both")
-        for metric in METRICS
-    ]
     goodput = [(rate, run.goodput_per_s) for rate, run in runs if run.goodput_per_s is not None]
     throughput = [
         Series("completed", [(rate, run.requests_per_s) for rate, run in runs], "both"),
         Series("goodput", goodput, "both"),
     ]
-    guide = _target_line(sweep.first, max(sweep.runs))
-    return [
-        chart("Latency against load", "offered requests/s", "latency, s", latency + guide),
+    latency = _by_metric({rate: run.latency_s for rate, run in runs}, sweep.first.target)
+    plots = [
+        chart("Latency against load", "offered requests/s", "latency, s", latency),
         chart("Throughput against load", "offered requests/s", "requests/s", throughput),
     ]
+    if firsts := {rate: run.ttft_s for rate, run in runs if run.ttft_s.mean is not None}:
+        series = _by_metric(firsts, sweep.first.ttft_target)
+        plots.append(
+            chart("Time to first token against load", "offered requests/s", "first token, s", series)
+        )
+    return plots
 
 
-def _target_line(report: Report, until: float) -> list[Series]:
-    if report.target is None:
-        return []
-    return [Series("target", [(0, report.target.seconds), (until, report.target.seconds)], "guide")]
+def _by_metric(figures: Mapping[float, Latency], target: Target | None) -> list[Series]:
+    """A line for each metric, over the rates."""
+    lines = [
+        Series(metric, [(rate, getattr(each, metric)) for rate, each in figures.items()], "both")
+        for metric in METRICS
+    ]
+    return lines + _target_line(target, max(figures))
+
+
+def _target_line(target: Target | None, until: float) -> list[Series]:
+    return [Series("target", [(0, target.seconds), (until, target.seconds)], "guide")] if target else []

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from sangam.bench.load import Load
 from sangam.bench.outcome import Failure, Outcome, Usage
+from sangam.bench.settings import LoadSettings
 from sangam.bench.words import labelled, part_name
 from sangam.core.timing import PARTS
 
@@ -31,11 +32,30 @@ class Latency:
 
 @dataclass(frozen=True)
 class Target:
+    """A limit on the latency."""
+
+    what: ClassVar[str] = "latency"
     metric: str  # a field of Latency
     seconds: float
 
     def __str__(self) -> str:
-        return f"{self.metric} latency within {self.seconds:g} s"
+        return f"{self.metric} {self.what} within {self.seconds:g} s"
+
+    def is_met_by(self, figures: Latency) -> bool:
+        seconds: float | None = getattr(figures, self.metric)
+        return seconds is not None and seconds <= self.seconds
+
+
+class TtftTarget(Target):
+    """A limit on the time to first token."""
+
+    what = "time to first token"
+
+
+def targets_of(settings: LoadSettings) -> tuple[Target | None, Target | None]:
+    """The target on latency, and that on the time to first token."""
+    latency, ttft, metric = settings.latency_target, settings.ttft_target, settings.target_metric
+    return Target(metric, latency) if latency else None, TtftTarget(metric, ttft) if ttft else None
 
 
 @dataclass(frozen=True)
@@ -81,15 +101,23 @@ class Report:
     goodput_per_s: float | None
     failures: list[FailureCount]
     notes: list[str]
+    ttft_s: Latency = Latency()
+    ttft_target: Target | None = None
     outcomes: Sequence[Outcome] = field(repr=False, compare=False)
 
     @property
+    def targets(self) -> list[tuple[Target, Latency]]:
+        """Each target that was given, with the figures that it limits."""
+        both = (self.target, self.latency_s), (self.ttft_target, self.ttft_s)
+        return [(target, figures) for target, figures in both if target]
+
+    @property
     def target_met(self) -> bool | None:
-        """A failure misses the target too, or shedding load would pass. Rows that are too long do not."""
-        if self.target is None:
-            return None
-        seconds = getattr(self.latency_s, self.target.metric)
-        return seconds is not None and seconds <= self.target.seconds and self.failed == self.too_long
+        """A failure misses the targets too, or shedding load would pass. Rows that are too long do not."""
+        return all(self._meets(*pair) for pair in self.targets) if self.targets else None
+
+    def _meets(self, target: Target, figures: Latency) -> bool:
+        return target.is_met_by(figures) and self.failed == self.too_long
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(replace(self, outcomes=(), setup=dict(self.setup)))
@@ -118,7 +146,7 @@ class Report:
 
     def headline(self) -> str:
         latency = f"; {self.latency_s}" if self.completed else ""
-        verdict = f"; target {'met' if self.target_met else 'missed'}" if self.target else ""
+        verdict = f"; target {'met' if self.target_met else 'missed'}" if self.targets else ""
         return self._counts() + latency + verdict
 
     def _counts(self) -> str:
@@ -137,11 +165,13 @@ class Report:
             work += f", {self.forward_passes:,} passes"
         lines += [("Throughput", speed), ("Latency", str(self.latency_s))]
         lines += [(f"  {part_name(part)}", str(spent)) for part, spent in (self.timings or {}).items()]
-        if self.target:
-            lines += [
-                ("Goodput", f"{self.goodput_per_s:.3f} requests/s within {self.target.seconds:g} s"),
-                ("Target", f"{self.target}: {'met' if self.target_met else 'missed'}"),
-            ]
+        if self.ttft_s.mean is not None:
+            lines.append(("First token", str(self.ttft_s)))
+        if self.targets:
+            limits = " and ".join(f"{each.what} within {each.seconds:g} s" for each, _ in self.targets)
+            lines.append(("Goodput", f"{self.goodput_per_s:.3f} requests/s with {limits}"))
+        for target, figures in self.targets:
+            lines.append(("Target", f"{target}: {'met' if self._meets(target, figures) else 'missed'}"))
         return [*lines, ("Work", work)]
 
     def warnings(self) -> list[tuple[str, str]]:
@@ -179,7 +209,7 @@ def summarize(
     completion_tokens = sum(usage.completion_tokens for usage in usages)
     timings = [usage.timings for usage in usages if usage.timings]
     split = {part: _latency([getattr(each, part) for each in timings]) for part in PARTS}
-    target = Target(settings.target_metric, settings.latency_target) if settings.latency_target else None
+    target, ttft_target = targets_of(settings)
 
     def per_s(count: int) -> float:
         return count / duration_s if duration_s else 0.0
@@ -214,7 +244,11 @@ def summarize(
         latency_s=_latency(latencies),
         timings=split if timings else None,
         target=target,
-        goodput_per_s=per_s(sum(seconds <= target.seconds for seconds in latencies)) if target else None,
+        ttft_s=_latency([seconds for each in outcomes if (seconds := each.ttft_s) is not None]),
+        ttft_target=ttft_target,
+        goodput_per_s=per_s(sum(_is_good(each, settings) for each in outcomes))
+        if settings.has_target
+        else None,
         failures=count_failures(outcome.result for outcome in outcomes),
         notes=[*load.notes, *notes],
         outcomes=outcomes,
@@ -229,6 +263,12 @@ def count_failures(results: Iterable[Usage | Failure]) -> list[FailureCount]:
             kind, _, detail = result.cause.partition(":")
             alike.setdefault(kind + re.sub(r"\d[\d,]*", "", detail), []).append(result.cause)
     return [FailureCount(causes[0], len(causes)) for causes in sorted(alike.values(), key=len, reverse=True)]
+
+
+def _is_good(outcome: Outcome, settings: LoadSettings) -> bool:
+    limited = (outcome.latency_s, settings.latency_target), (outcome.ttft_s, settings.ttft_target)
+    in_time = all(limit is None or (seconds is not None and seconds <= limit) for seconds, limit in limited)
+    return in_time and isinstance(outcome.result, Usage)
 
 
 def _latency(seconds: Sequence[float]) -> Latency:

@@ -42,7 +42,7 @@ class Bench:
             model=self._client.model.id,
             scenario=settings.scenario,
             concurrency=settings.concurrency,
-            notes=[*self._client.notes, *_doubts(outcomes)],
+            notes=[*self._client.notes, *_doubts(outcomes, self._client.dialect.stream)],
         )
         self._log(f"Done: {report.headline()}")
         return report
@@ -91,12 +91,14 @@ class Bench:
             progress.cancel()
 
 
-def _doubts(outcomes: Sequence[Outcome]) -> list[str]:
+def _doubts(outcomes: Sequence[Outcome], streams: bool) -> list[str]:
     """Ways in which the load that the server met was not the one asked for."""
     done = [(outcome, outcome.result) for outcome in outcomes if isinstance(outcome.result, Usage)]
     notes = []
     if assumed := sum(usage.assumed for _, usage in done):
         notes.append(f"{assumed:,} replies had no token counts, so those asked for stand in.")
+    if streams and (whole := sum(usage.streamed_s is None for _, usage in done)):
+        notes.append(f"{whole:,} replies came whole, not as streams, so they have no time to first token.")
     lengths = {
         "prompt": [(usage.prompt_tokens, outcome.request.prompt_tokens) for outcome, usage in done],
         "output": [(usage.completion_tokens, outcome.request.max_tokens) for outcome, usage in done],

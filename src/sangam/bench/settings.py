@@ -70,7 +70,8 @@ class LoadSettings:
     swing: float | None = _flag("The rate rises and falls by this share of itself, such as 0.33.", _SWING)
     swing_period: int | None = _flag("The requests of one rise and fall. By default 1000.", _PERIOD)
     latency_target: float | None = _flag("Adds goodput and a verdict.", _SECONDS)
-    target_metric: str = _flag("What must meet it. By default p99.", _one_of(*METRICS), default="p99")
+    ttft_target: float | None = _flag("The same for the time to first token.", _SECONDS)
+    target_metric: str = _flag("What must meet them. By default p99.", _one_of(*METRICS), default="p99")
     time_unit: str | None = _flag("Of a trace's times, if it does not say.", _one_of(*SECONDS_IN))
     date_order: str | None = _flag("Of a trace's dates, if they do not show it.", _one_of(*DATE_ORDERS))
     tokenizer: str | None = _flag("Counts a conversation's tokens; else an estimate.", metavar="MODEL")
@@ -99,6 +100,10 @@ class LoadSettings:
         return (self.swing_period or _SWING_PERIOD) if self.swing else None
 
     @property
+    def has_target(self) -> bool:
+        return bool(self.latency_target or self.ttft_target)
+
+    @property
     def workload_name(self) -> str | None:
         """The bundled workload that the rows come from, if any."""
         return None if self.trace is not None else self.workload or "sharegpt"
@@ -110,7 +115,7 @@ class SweepSettings:
 
     rates: Sequence[float] = _flag("Run at each of these rates.", metavar="R1,R2,...", default=())
     find_max_rate: bool = _flag(
-        "Search, from --rate, for the highest rate that meets --latency-target.", default=False
+        "Search, from --rate, for the highest rate that meets the targets.", default=False
     )
 
     def __post_init__(self) -> None:
@@ -145,6 +150,7 @@ class BenchSettings(LoadSettings):
     extra_body: Mapping[str, object] = _flag(
         "More fields for every request.", metavar="JSON", default_factory=dict
     )
+    no_stream: bool = _flag("Ask for whole replies, which have no time to first token.", default=False)
 
     def __post_init__(self) -> None:
         if not self.scenario:
@@ -156,13 +162,17 @@ class BenchSettings(LoadSettings):
             raise ConfigError("--scenario closed needs --concurrency")
         if self.scenario in ("open", "saturate") and self.concurrency is not None:
             raise ConfigError(f"--concurrency applies to --scenario closed or single, not {self.scenario}")
-        if self.extra_body.get("stream"):
-            raise ConfigError("--extra-body cannot ask for a stream: whole replies are timed")
+        if self.ttft_target and not self.streams:
+            raise ConfigError("--ttft-target needs streams, which --no-stream or --extra-body turns off")
         if self.trace is not None and self.scenario == "single":
             raise ConfigError("--scenario single sends a fixed request, so it takes no --trace")
         for name in ("rate", "arrivals", "burstiness", "swing"):
             if getattr(self, name) is not None:
                 self.require_arrivals(f"--{name}")
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.extra_body.get("stream", not self.no_stream))
 
     def require_arrivals(self, flag: str) -> None:
         if self.scenario != "open":

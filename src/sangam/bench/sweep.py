@@ -7,7 +7,7 @@ Everything here takes `measure`, a function from a rate to a `Report`, and knows
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from sangam.bench.outcome import Failure
@@ -48,6 +48,7 @@ class Sweep:
         return {
             "version": FORMAT_VERSION,
             "target": runs[0]["target"],
+            "ttft_target": runs[0]["ttft_target"],
             "max_rate": self.max_rate,
             "notes": list(self.notes),
             "runs": runs,
@@ -62,21 +63,22 @@ class Sweep:
 
     def description(self) -> list[tuple[str, str]]:
         lines = self.first.description()
-        if target := self.first.target:
+        if targets := self.first.targets:
             found = "none of those tried" if self.max_rate is None else f"{self.max_rate:g} requests/s"
             found += ", the highest tried" if self.max_rate == max(self.runs) else ""
-            lines += [("Target", str(target)), ("Highest rate", found)]
+            lines += [*(("Target", str(target)) for target, _ in targets), ("Highest rate", found)]
         return lines
 
     def table(self) -> list[list[str]]:
         """A header, and a row for each run."""
         rows = [["rate", "completed", "failed", "requests/s", "mean s", "p50 s", "p99 s"]]
-        rows[0] += ["goodput/s", "target"] if self.first.target else []
+        rows[0] += ["TTFT p50 s", "TTFT p99 s"]
+        rows[0] += ["goodput/s", "target"] if self.first.targets else []
         for rate, run in self.runs.items():
-            figures = run.requests_per_s, run.latency_s.mean, run.latency_s.p50, run.latency_s.p99
+            figures = run.requests_per_s, *astuple(run.latency_s), run.ttft_s.p50, run.ttft_s.p99
             row = [f"{rate:g}", f"{run.completed:,}", f"{run.failed:,}"]
             row += ["-" if figure is None else f"{figure:.3f}" for figure in figures]
-            row += [f"{run.goodput_per_s:.3f}", "met" if run.target_met else "missed"] if run.target else []
+            row += [f"{run.goodput_per_s:.3f}", "met" if run.target_met else "missed"] if run.targets else []
             rows.append(row)
         return rows
 
@@ -101,8 +103,8 @@ def explore(
             raise ConfigError("give --rate or --rates, not both")
         return sweep_rates(measure, sweep.rates)
     if sweep.find_max_rate:
-        if load.latency_target is None:
-            raise ConfigError("--find-max-rate needs --latency-target")
+        if not load.has_target:
+            raise ConfigError("--find-max-rate needs --latency-target or --ttft-target")
         return find_max_rate(measure, start=load.rate or 1.0)
     return measure(load.rate)
 
@@ -122,8 +124,8 @@ def find_max_rate(measure: Measure, start: float = 1.0, tolerance: float = 0.05)
     good, bad, rate = 0.0, math.inf, start
     while rate not in runs:
         report = runs[rate] = measure(rate)
-        if report.target is None:
-            raise ConfigError("--find-max-rate needs --latency-target")
+        if not report.targets:
+            raise ConfigError("--find-max-rate needs --latency-target or --ttft-target")
         good, bad = (rate, bad) if report.target_met else (good, rate)
         if not good:
             if not report.completed and _is_idle(report):
@@ -148,7 +150,9 @@ def _sweep(runs: Mapping[float, Report], note: str | None = None) -> Sweep:
         if best.too_long:
             served = sweep.max_rate * best.completed / best.requests
             notes.append(f"Without the rows that are too long, {sweep.max_rate:g}/s is {served:.3g}/s.")
-        if not note and best.target and _arrivals_s(best) < _STEADY_TARGETS * best.target.seconds:
+        # A target on the first token alone says nothing of how long a request stays.
+        stay_s = best.target.seconds if best.target else best.latency_s.p99 or 0.0
+        if not note and _arrivals_s(best) < _STEADY_TARGETS * stay_s:
             notes.append(
                 f"At {sweep.max_rate:g}/s the requests arrive within {_arrivals_s(best):.1f} s, too short "
                 "for a queue to build. A longer run may miss the target at that rate: raise --requests."

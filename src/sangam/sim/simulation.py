@@ -18,6 +18,7 @@ from sangam.core.timing import Timekeeper
 from sangam.sim.coasting import Coaster
 from sangam.sim.commits import Commits, Script
 from sangam.sim.events import Events
+from sangam.sim.first_token import first_token_at
 from sangam.sim.setup import Setup
 from sangam.sim.worker import SimulatedStep, SimulatedWorker
 
@@ -33,6 +34,7 @@ def simulate(setup: Setup, load: Load, rate: float | None = None) -> Report:
 class _Active:
     state: RequestState
     scripts: list[Script]
+    first_token_at: float | None = None
     # Of its current turn:
     prefill_ends: float = 0.0
     decodes_since: float = 0.0
@@ -97,11 +99,16 @@ class Simulation:
             if report.request not in prefills:
                 self._timekeeper.stepped(Stepped(now - active.decodes_since, [], [report.request]), now)
             self.router.report(worker, report)
+            if active.first_token_at is None and (active.state.block or active.state.finish_reason):
+                times = active.prefill_ends, max(active.prefill_ends, active.decodes_since), now
+                active.first_token_at = first_token_at(active.scripts[0], report.request, *times)
             if active.state.finish_reason is not None:
                 request = self._requests[report.request]
                 timings = self._timekeeper.end(report.request, now)
                 passes = sum(map(len, self._active.pop(report.request).scripts))
-                self._end(report.request, Usage(request.prompt_tokens, request.max_tokens, passes, timings))
+                counts = request.prompt_tokens, request.max_tokens, passes
+                streamed_s = now - (active.first_token_at or now)
+                self._end(report.request, Usage(*counts, timings, streamed_s=streamed_s))
         self._controller.stepped(stepped, now)
 
     def _expect(self, number: int) -> None:
