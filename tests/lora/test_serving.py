@@ -193,6 +193,31 @@ def test_an_adapters_own_chat_template_is_warned_of(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
+    ("served", "stated", "warns"),
+    [
+        ("Chat", "../Chat", False),
+        ("Chat", "owner/chat", False),
+        ("Chat", "/on/the/trainer/Chat/", False),
+        ("Chat", "C:\\models\\Chat", False),
+        ("Chat", "/cache/models--owner--Chat/snapshots/abc", False),
+        ("Chat", None, False),
+        ("models--owner--Chat/snapshots/abc", "owner/Chat", False),
+        ("models--owner--Chat/snapshots/abc", "../other/Chat", False),
+        ("models--owner--Chat/snapshots/abc", "owner/Base", True),
+        ("Chat", "owner/Base", True),
+        ("Chat", "/on/the/trainer/Chat/checkpoint-5", True),
+        ("Chat", "../other/Chat", True),
+    ],
+)
+def test_an_adapter_of_another_base_is_warned_of(tmp_path, caplog, served, stated, warns):
+    model = shutil.copytree(BASE, tmp_path / served)
+    (tmp_path / "other" / "Chat").mkdir(parents=True)
+    adapter = edited(tmp_path, "sdar", {"base_model_name_or_path": stated})
+    assert "tuned" in open_checkpoint(Settings(model=str(model), lora_modules={"tuned": adapter})).adapters
+    assert ("The adapter tuned was trained on" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
     ("modules", "cause"),
     [
         (["a"], "takes NAME=PATH, not 'a'"),

@@ -20,7 +20,7 @@ from sangam.models.hints import causal_block, decoding_method, find_mask_id
 from sangam.models.locations import TokenizerSource, fetch_weights, find_base, find_folder, find_tokenizer
 from sangam.models.lora.adapter import Adapter, read_adapter
 from sangam.models.lora.draft import find_draft
-from sangam.models.lora.sources import find_adapter, holds_adapter
+from sangam.models.lora.sources import base_named_by, find_adapter, holds_adapter, may_be_same_model
 from sangam.models.other_keys import unknown_keys
 from sangam.models.sharding import shard_of
 from sangam.models.spec import ModelSpec
@@ -111,6 +111,8 @@ def open_checkpoint(settings: Settings, warn: bool = True) -> Checkpoint:
         with _about_adapter(name):
             adapters[name] = read_adapter(*place, spec, warn)
             adapters[name].require_unmerged(spec)
+        if warn:
+            _warn_of_another_base(name, adapters[name], settings.model, folder)
     draft = find_draft(settings, folder, commit, spec)
     if warn and (bundled := FAMILIES[spec.architecture].draft_folder):
         logger.info(
@@ -135,6 +137,17 @@ def _warn_of_ignored_keys(config: Mapping[str, Any], spec: ModelSpec) -> None:
             "config.json has keys that Sangam does not know, and ignores: %s. If the model's own code uses "
             "them, replies may be wrong.",
             ", ".join(unknown),
+        )
+
+
+def _warn_of_another_base(name: str, adapter: Adapter, model: str, folder: Path) -> None:
+    """It is not refused, since a renamed or quantized copy of the right base looks just the same."""
+    stated, _ = base_named_by(adapter.folder)
+    if stated and not any(may_be_same_model(stated, str(path)) for path in (folder, folder.resolve())):
+        logger.warning(
+            "The adapter %s was trained on %r, but the served model is %r. Unless their weights are the "
+            "same, its replies may be wrong.",
+            *(name, stated, model),
         )
 
 

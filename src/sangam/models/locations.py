@@ -63,6 +63,8 @@ def find_base(settings: Settings, folder: Path, commit: str | None) -> tuple[Set
             return settings, folder, commit
     try:
         model, revision = base_named_by(folder)
+        if not model:
+            raise ConfigError("it is not set")
         base, commit = find_folder(settings := replace(settings, model=model, revision=revision))
         if holds_adapter(base):
             raise ConfigError(f"{model} is an adapter too")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from sangam.models.lora.config import ADAPTER_CONFIG, read_lora_config
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+_IN_HUB_CACHE = re.compile(r"models--[^/]+--([^/]+)/snapshots/[^/]+/?$")
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,26 @@ def holds_base(folder: Path, dummy: bool) -> bool:
     return (folder / "config.json").exists() and (dummy or has_weights)
 
 
-def base_named_by(folder: Path) -> tuple[str, str | None]:
+def base_named_by(folder: Path) -> tuple[str | None, str | None]:
     """The base model's folder or hub id, and its revision. A path may also be relative to the adapter."""
     config = read_lora_config(folder)
-    if not (name := config.base_model_name_or_path):
-        raise ConfigError("it is not set")
-    if not os.path.isdir(name) and os.path.isdir(folder / name):
+    name = config.base_model_name_or_path
+    if name and not os.path.isdir(name) and os.path.isdir(folder / name):
         name = os.path.normpath(folder.resolve() / name)
     return name, config.revision
+
+
+def may_be_same_model(first: str, second: str) -> bool:
+    """Two folders must be the same one. A hub id, or a path on another machine, goes by its last part."""
+    if os.path.isdir(first) and os.path.isdir(second):
+        if os.path.samefile(first, second):
+            return True
+        if not (_IN_HUB_CACHE.search(first) or _IN_HUB_CACHE.search(second)):
+            return False
+    return _short_name(first) == _short_name(second)
+
+
+def _short_name(model: str) -> str:
+    path = os.path.abspath(model.replace("\\", "/"))
+    cached = _IN_HUB_CACHE.search(path)
+    return (cached[1] if cached else os.path.basename(path)).casefold()
