@@ -9,14 +9,13 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from sangam.cluster.generation import Generation, Update
 from sangam.core.errors import UnavailableError
 from sangam.core.request.decoding import Decoding, TokenScore
-from sangam.core.request.state import MASKED, RequestState
+from sangam.core.request.state import RequestState
 from sangam.core.timing import PARTS, Timings
 from sangam.prepare.gap import Gap
 from sangam.prepare.prompts import PromptEncoder
@@ -29,9 +28,7 @@ from sangam.text.vocabulary import Vocabulary
 # The last argument says that its request has been admitted, so that --max-pending does not refuse it.
 Submit = Callable[[list[int], Decoding, bool], Generation]
 
-_PROBE_BEFORE, _PROBE_AFTER = 96, 32  # tokens of context
 _FIRST_PROBES = 10  # each later batch has twice as many
-_ALTERNATIVES = 20  # among which a probe looks for an anchor
 _FINALISTS = 5  # lengths that are written
 _CHOICES_AT_ONCE = 5  # so that a large `n` does not flood the queue
 
@@ -152,18 +149,8 @@ class _Prober:
         return [candidate for candidate in candidates[:_FINALISTS] if candidate.score > best - _MARGIN]
 
     def _probe(self, width: int) -> tuple[list[int], Decoding]:
-        template = (*[MASKED] * width, *self.gap.after[:_PROBE_AFTER])
-        return self.gap.start + self.gap.before[-_PROBE_BEFORE:] or self._start_of_text, Decoding(
-            gen_length=len(template),
-            max_tokens=width,
-            block_length=width,
-            template=template,
-            cache="none",
-            steps=1,
-            logprobs=_ALTERNATIVES,
-            priority=self._decoding.priority,
-            adapter=self._decoding.adapter,
-        )
+        prompt, decoding = self.gap.probe(self._decoding, width)
+        return prompt or self._start_of_text, decoding
 
     def _read(self, scores: list[TokenScore], heals: Callable[[int], bool]) -> _Candidate | None:
         """None if the anchors do not fit into the probe, or the reply would be too long or too short."""
@@ -259,17 +246,8 @@ class Filling(Generation):
 
     def _request(self, candidate: _Candidate) -> tuple[list[int], Decoding]:
         gap, decoding = self._prober.gap, self.state.decoding
-        template = (*[MASKED] * candidate.masks, *candidate.right, *gap.after)
-        missing = decoding.min_tokens - len(candidate.opening) - len(candidate.closing)
-        return gap.start + gap.before + candidate.left, replace(
-            decoding,
-            gen_length=len(template),
-            max_tokens=candidate.masks,
-            template=template,
-            min_tokens=max(missing, 0),
-            wanted_stop_ids=decoding.stop_ids,  # an empty gap is no fault, to be tried again
-            logprobs=decoding.logprobs or 0,
-        )
+        missing = max(decoding.min_tokens - len(candidate.opening) - len(candidate.closing), 0)
+        return gap.filling(decoding, candidate.left, candidate.masks, candidate.right, missing)
 
     def _written(self, candidate: _Candidate, update: Update | None) -> _Written:
         scores, passes = (update.scores or [], update.commit_passes) if update else ([], [])

@@ -1,8 +1,10 @@
-"""Prepares a gap whose length the server chooses: cuts the text around it to fit, and names its anchors."""
+"""Prepares a gap whose length the server chooses: the text around it, and the requests that `fim` runs."""
 
 from dataclasses import dataclass, replace
 
 from sangam.core.errors import RequestError
+from sangam.core.request.decoding import Decoding
+from sangam.core.request.state import MASKED
 from sangam.params import SamplingParams
 from sangam.prepare.decoding import DEFAULT_BLOCK_LENGTH, Limits
 from sangam.prepare.prompts import MAX_TEXT_CHARS, PromptEncoder
@@ -12,6 +14,8 @@ CONTEXT = 1024  # tokens of prompt and suffix together, unless `truncate_prompt_
 _SUFFIX_SHARE = 4  # of a context that is too small for both sides, the suffix gets a quarter
 _LEAST_ROOM = 3  # for a start token and the two anchors
 _CHARS_PER_TOKEN = 16  # far above any real text's mean, so that text cut by this still fills the context
+_PROBE_BEFORE, _PROBE_AFTER = 96, 32  # tokens of context
+_ALTERNATIVES = 20  # among which a probe looks for an anchor
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +42,36 @@ class Gap:
     @property
     def suffix_ids(self) -> list[int]:
         return self.right + self.after
+
+    def probe(self, decoding: Decoding, width: int) -> tuple[list[int], Decoding]:
+        """A request of one pass over a short context, with `width` masks for the gap and its anchors."""
+        template = (*[MASKED] * width, *self.after[:_PROBE_AFTER])
+        return self.start + self.before[-_PROBE_BEFORE:], Decoding(
+            gen_length=len(template),
+            max_tokens=width,
+            block_length=width,
+            template=template,
+            cache="none",
+            steps=1,
+            logprobs=_ALTERNATIVES,
+            priority=decoding.priority,
+            adapter=decoding.adapter,
+        )
+
+    def filling(
+        self, decoding: Decoding, left: list[int], masks: int, right: list[int], min_tokens: int
+    ) -> tuple[list[int], Decoding]:
+        """A request that fills so many masks in the whole context. `left` and `right` replace the anchors."""
+        template = (*[MASKED] * masks, *right, *self.after)
+        return self.start + self.before + left, replace(
+            decoding,
+            gen_length=len(template),
+            max_tokens=masks,
+            template=template,
+            min_tokens=min_tokens,
+            wanted_stop_ids=decoding.stop_ids,  # an empty gap is no fault, to be tried again
+            logprobs=decoding.logprobs or 0,
+        )
 
 
 def bounded(params: SamplingParams, limits: Limits) -> SamplingParams:
