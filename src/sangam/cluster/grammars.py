@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from sangam.cluster.messages import NewGrammar
 from sangam.core.messages import Decode, Fetch, Prefill
-from sangam.text.lru import GrammarCache
+from sangam.text.lru import LRUCache, grammar_size
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ class SentGrammars:
     """The front process's record of the grammars that one worker holds. It decides which are forgotten."""
 
     def __init__(self) -> None:
-        self._keys: GrammarCache[str] = GrammarCache(MAX_KEPT_CHARS)
+        self._keys: LRUCache[str, str] = LRUCache(MAX_KEPT_CHARS, grammar_size)
         self._numbers = itertools.count()
 
     def shorten(self, message: object) -> list[object]:

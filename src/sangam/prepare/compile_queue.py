@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from sangam.core.errors import OverloadedError, RequestError, UnavailableError
 from sangam.text.grammar import Grammars
-from sangam.text.lru import GrammarCache
+from sangam.text.lru import LRUCache, grammar_size
 from sangam.text.trial import fault_of
 
 T = TypeVar("T")
@@ -52,8 +52,8 @@ class CompileQueue:
         self._grammars = grammars
         self._builder = _Pool(1)  # building is Python, so more threads would only starve the event loop
         self._compilers = _Pool(THREADS)
-        self._sources: dict[int, None] = {}  # the keys of those that compiled, longest unused first
-        self._faults: GrammarCache[str] = GrammarCache(_KEPT_CHARS)  # empty for a sound grammar
+        self._sources: LRUCache[int, bool] = LRUCache(_KEPT_SOURCES)  # the keys of those that compiled
+        self._faults: LRUCache[str, str] = LRUCache(_KEPT_CHARS, grammar_size)  # "" if it is sound
         self._lock = threading.Lock()
         self._closed = False
 
@@ -69,15 +69,13 @@ class CompileQueue:
 
     async def build(self, source: int, build: Callable[[], T], most_waiting: int | None) -> T:
         """Build a grammar, behind other new ones unless its `source_key` has been remembered."""
-        if source in self._sources:
+        if self._sources.get(source):
             return await asyncio.to_thread(build)
         self._require_open()
         return await self._builder.run(build, most_waiting)
 
     def remember(self, source: int) -> None:
-        self._sources[source] = self._sources.pop(source, None)
-        if len(self._sources) > _KEPT_SOURCES:
-            del self._sources[next(iter(self._sources))]
+        self._sources.add(source, True)
 
     async def check(self, grammar: str, most_waiting: int | None) -> None:
         """Raise unless the grammar can be enforced."""

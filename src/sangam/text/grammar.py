@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sangam.core.errors import RequestError
 from sangam.core.request.state import RequestState
-from sangam.text.lru import GrammarCache
+from sangam.text.lru import LRUCache, grammar_size
 from sangam.text.position import GrammarPosition
 from sangam.text.tokenizer import Tokenizer
 from sangam.text.trial import cause_of
@@ -25,7 +25,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._tokens: LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._compiled: GrammarCache[LLMatcher] = GrammarCache(_KEPT_CHARS)
+        self._compiled: LRUCache[str, LLMatcher] = LRUCache(_KEPT_CHARS, grammar_size)
 
     def compile(self, grammar: str) -> LLMatcher:
         with self._lock:

@@ -1,33 +1,41 @@
-"""A cache keyed by grammars, whose sizes run from a few characters to a quarter of a million."""
+"""A least-recently-used cache that is bounded by its entries' total size."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
-T = TypeVar("T")
+K = TypeVar("K")
+V = TypeVar("V")
 
-_LEAST_CHARS = 2**15  # what a shorter grammar counts as, which bounds their number
+_LEAST_GRAMMAR_CHARS = 2**15  # what a shorter grammar counts as, which bounds their number
 
 
-class GrammarCache(Generic[T]):
-    """Keeps the most recently used grammars that total at most `most_chars`, and always the newest."""
+def grammar_size(grammar: str, _: object) -> int:
+    """The `size_of` of a cache whose keys are grammars."""
+    return max(len(grammar), _LEAST_GRAMMAR_CHARS)
 
-    def __init__(self, most_chars: int) -> None:
-        self._room = most_chars
-        self._values: OrderedDict[str, T] = OrderedDict()
 
-    def get(self, grammar: str) -> T | None:
-        if grammar in self._values:
-            self._values.move_to_end(grammar)
-        return self._values.get(grammar)
+class LRUCache(Generic[K, V]):
+    """Keeps the most recently used entries whose sizes total at most `capacity`, and always the newest."""
 
-    def add(self, grammar: str, value: T) -> list[T]:
+    def __init__(self, capacity: int, size_of: Callable[[K, V], int] = lambda *_: 1) -> None:
+        self._free, self._size_of = capacity, size_of
+        self._values: OrderedDict[K, V] = OrderedDict()
+
+    def get(self, key: K) -> V | None:
+        if key in self._values:
+            self._values.move_to_end(key)
+        return self._values.get(key)
+
+    def add(self, key: K, value: V) -> list[V]:
         """Returns the values that were evicted to make room."""
-        if grammar not in self._values:
-            self._room -= max(len(grammar), _LEAST_CHARS)
-        self._values[grammar] = value
+        if key in self._values:
+            self._free += self._size_of(key, self._values.pop(key))
+        self._values[key] = value
+        self._free -= self._size_of(key, value)
         evicted = []
-        while self._room < 0 and len(self._values) > 1:
+        while self._free < 0 and len(self._values) > 1:
             oldest, its_value = self._values.popitem(last=False)
-            self._room += max(len(oldest), _LEAST_CHARS)
+            self._free += self._size_of(oldest, its_value)
             evicted.append(its_value)
         return evicted
