@@ -12,7 +12,7 @@ from sangam.core.request.decoding import TokenScore
 from sangam.params import Alternatives
 from sangam.prepare.request import GenerationRequest
 from sangam.protocol.answer import Answer, BaseChoice, GenerationBody, ResponseBody
-from sangam.protocol.logprobs import Score
+from sangam.protocol.logprobs import RankedScore
 from sangam.replies import Reply, Submission
 from sangam.text.calls import ToolCall
 from sangam.text.tokenizer import Tokenizer
@@ -57,12 +57,8 @@ class ChatBody(GenerationBody, Chat):
         return GenerationRequest("messages", self, fields, bool(self.stream), names=names)
 
 
-class _RankedScore(Score):
-    top_logprobs: list[Score]
-
-
 class _ChatScores(TypedDict):
-    content: list[_RankedScore]
+    content: list[RankedScore]
     refusal: None
 
 
@@ -110,12 +106,7 @@ class ChatAnswer(Answer):
         self._final_reasoning: defaultdict[int, str] = defaultdict(str)  # by choice, for `diffusing`
 
     def _logprobs(self, index: int, scores: list[TokenScore]) -> object:
-        entry = self._speller.entry
-        content = [
-            {**entry(score.token_id, score.logprob), "top_logprobs": [entry(*other) for other in score.top]}
-            for score in scores
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": list(map(self._speller.ranked, scores)), "refusal": None}
 
     def _content(self, reply: Reply, text: str, first: bool) -> dict[str, Any]:
         content = text if reply.tool_calls is None else text or None

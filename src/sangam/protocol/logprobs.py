@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from sangam.core.request.decoding import TokenScore
 from sangam.text.infill import Gaps
 from sangam.text.tokenizer import Tokenizer
 
@@ -15,7 +16,13 @@ class Score(TypedDict):
     bytes: tuple[int, ...]
 
 
+class RankedScore(Score):
+    top_logprobs: list[Score]
+
+
 class Speller:
+    """Writes the entries of `logprobs`: each token as text, or as token_id:N."""
+
     def __init__(self, tokenizer: Tokenizer | None, tokens_as_ids: bool, skip_special: bool = True) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
         self._names_from = None if tokens_as_ids else tokenizer
@@ -27,6 +34,11 @@ class Speller:
             self._spellings[token] = self._name(token).decode(errors="replace"), tuple(self.spoken([token]))
         name, spoken = self._spellings[token]
         return {"token": name, "logprob": logprob, "bytes": spoken}
+
+    def ranked(self, score: TokenScore) -> RankedScore:
+        """A token's entry, with those of its alternatives."""
+        top = [self.entry(*other) for other in score.top]
+        return {**self.entry(score.token_id, score.logprob), "top_logprobs": top}
 
     def spoken(self, token_ids: Iterable[int]) -> bytes:
         """What the tokens add to a reply's text, which by default is nothing for a special one."""

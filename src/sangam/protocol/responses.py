@@ -9,6 +9,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sangam.protocol.errors import describe
+from sangam.protocol.logprobs import RankedScore
 from sangam.protocol.recent_items import RECENT_ITEMS
 from sangam.protocol.responses_body import ResponsesBody
 from sangam.protocol.translated_answer import Events, Kind, Passes, TokenIds, TranslatedAnswer
@@ -76,7 +77,7 @@ class ResponsesAnswer(TranslatedAnswer):
         self._summary = None if summary == "none" else summary
         self._numbers = count()
         self._item_id = ""  # of the open item
-        self._scores: list[Json] = []  # since the last message ended
+        self._scores: list[RankedScore] = []  # since the last message ended
         self._scores_sent = 0
         self._head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model}
         self._head["weight_version"] = self.weight_version
@@ -87,11 +88,7 @@ class ResponsesAnswer(TranslatedAnswer):
         yield self._event("in_progress", response=response)
 
     def _write(self, piece: Reply) -> Events:
-        entry = self._speller.entry
-        self._scores += [
-            {**entry(score.token_id, score.logprob), "top_logprobs": [entry(*other) for other in score.top]}
-            for score in piece.logprobs or ()
-        ]
+        self._scores += map(self._speller.ranked, piece.logprobs or ())
         yield from super()._write(piece)
 
     def _start_part(self, kind: Kind) -> Events:
@@ -220,7 +217,7 @@ def _item(kind: Kind, content: list[Json]) -> Json:
     return {"type": "reasoning", "summary": [], "content": content}
 
 
-def _part(kind: Kind, text: str, scores: list[Json]) -> Json:
+def _part(kind: Kind, text: str, scores: list[RankedScore]) -> Json:
     if kind == "text":
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": scores}
     return {"type": "reasoning_text", "text": text}
