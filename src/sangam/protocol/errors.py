@@ -50,22 +50,19 @@ class AnthropicErrorBody(TypedDict):
 class ErrorResponse(NamedTuple):
     status: int
     body: ErrorBody
-    headers: dict[str, str]
 
 
 _INVALID = "invalid_request_error"
-# OpenAI's clients retry every 5xx unless told otherwise.
-_NO_RETRY = {"x-should-retry": "false"}
-# Error, status, type, code, headers. The first that matches wins.
-_KINDS: list[tuple[type[Exception], int, str, str | None, dict[str, str]]] = [
-    (AuthenticationError, 401, _INVALID, "invalid_api_key", {"WWW-Authenticate": "Bearer"}),
-    (UnknownModelError, 404, _INVALID, "model_not_found", {}),
-    (BodyTooLargeError, 413, _INVALID, "request_too_large", {}),
-    (RequestError, 400, _INVALID, None, {}),
-    (OverloadedError, 429, "rate_limit_error", "overloaded", {"Retry-After": "1"}),
-    (RequestFailedError, 500, "server_error", "request_failed", _NO_RETRY),
-    (UnavailableError, 503, "server_error", "unavailable", {"Retry-After": "1"}),
-    (RequestTimeoutError, 504, "server_error", "timeout", _NO_RETRY),
+# Error, status, type, code. The first that matches wins.
+_KINDS: list[tuple[type[Exception], int, str, str | None]] = [
+    (AuthenticationError, 401, _INVALID, "invalid_api_key"),
+    (UnknownModelError, 404, _INVALID, "model_not_found"),
+    (BodyTooLargeError, 413, _INVALID, "request_too_large"),
+    (RequestError, 400, _INVALID, None),
+    (OverloadedError, 429, "rate_limit_error", "overloaded"),
+    (RequestFailedError, 500, "server_error", "request_failed"),
+    (UnavailableError, 503, "server_error", "unavailable"),
+    (RequestTimeoutError, 504, "server_error", "timeout"),
 ]
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -79,14 +76,11 @@ _ANTHROPIC_TYPES = {
 
 
 def describe(error: Exception) -> ErrorResponse:
-    for kind, status, type_name, code, headers in _KINDS:
+    for kind, status, type_name, code in _KINDS:
         if isinstance(error, kind):
-            if isinstance(error, RequestError):
-                return ErrorResponse(
-                    status, error_body(str(error), type_name, error.param, error.code or code), headers
-                )
-            return ErrorResponse(status, error_body(str(error), type_name, code=code), headers)
-    return ErrorResponse(500, error_body("the server failed; its log has the cause", "server_error"), {})
+            param, own_code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+            return ErrorResponse(status, error_body(str(error), type_name, param, own_code or code))
+    return ErrorResponse(500, error_body("the server failed; its log has the cause", "server_error"))
 
 
 def is_anthropic(route: str) -> bool:

@@ -33,7 +33,7 @@ class Refusal(NamedTuple):
 
     def response(self, route: str = "") -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = ErrorResponse(self.status, error_body(self.message, kind, code=self.code), {})
+        error = ErrorResponse(self.status, error_body(self.message, kind, code=self.code))
         body = json.dumps(body_for(route, error))
         retry = "retry-after: 1\r\n" if self.status == HTTPStatus.SERVICE_UNAVAILABLE else ""
         return (

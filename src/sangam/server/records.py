@@ -41,7 +41,7 @@ class Record(msgspec.Struct, kw_only=True):
     timings: dict[str, float] | None = None
 
     def add_error(self, error: Exception) -> None:
-        status, body, _ = describe(error)
+        status, body = describe(error)
         param = body["error"]["param"]
         self.status, self.code = status, body["error"]["code"]
         self.param = param if param and _FIELD_PATH.fullmatch(param) else None

@@ -25,6 +25,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OPEN_ROUTES = ("/health", "/live", "/")
+# By an error's code. OpenAI's clients retry every 5xx unless told otherwise.
+_ERROR_HEADERS: Mapping[str | None, Mapping[str, str]] = {
+    "invalid_api_key": {"WWW-Authenticate": "Bearer"},
+    "overloaded": {"Retry-After": "1"},
+    "unavailable": {"Retry-After": "1"},
+    "request_failed": {"x-should-retry": "false"},
+    "timeout": {"x-should-retry": "false"},
+}
 
 # ASCII only: some clients break lines at U+2028, and a lone surrogate has no UTF-8.
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -59,11 +67,12 @@ async def completion_response(completion: dict[str, Any] | list[dict[str, Any]])
 
 def error_response(error: Exception, route: str = "") -> Response:
     if isinstance(error, HTTPException):  # the router's 404 and 405
-        described = describe(RequestError(error.detail))
-        described = described._replace(status=error.status_code, headers=dict(error.headers or {}))
+        described = describe(RequestError(error.detail))._replace(status=error.status_code)
+        headers = error.headers
     else:
         described = describe(error)
-    return JsonResponse(body_for(route, described), described.status, described.headers)
+        headers = _ERROR_HEADERS.get(described.body["error"]["code"])
+    return JsonResponse(body_for(route, described), described.status, headers)
 
 
 async def read_body(request: Request) -> bytearray:

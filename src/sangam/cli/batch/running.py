@@ -158,7 +158,7 @@ async def _answer(llm: AsyncLLM, model_name: str, line: BatchLine) -> Result:
     except Exception as cause:
         if not isinstance(cause, SangamError):
             logger.exception("Line %d could not be answered", line.number)
-        status, body, _ = describe(cause)
+        status, body = describe(cause)
         hint = ": see --model and --served-model-name" if isinstance(cause, UnknownModelError) else ""
         error = _error(line, body["error"]["message"] + hint, body["error"]["code"] or "invalid_request")
     response = {"status_code": status, "request_id": f"req_{uuid.uuid4().hex}", "body": body}
