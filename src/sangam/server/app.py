@@ -18,7 +18,7 @@ from sangam.protocol.likelihood import LIKELIHOOD, likelihood
 from sangam.protocol.models import ModelCard, check_model, served_names
 from sangam.protocol.responses_body import NOT_STORED
 from sangam.protocol.tokens import detokenize, tokenize
-from sangam.server.disconnects import while_connected
+from sangam.server.disconnects import unless_disconnected
 from sangam.server.openapi import describe_api
 from sangam.server.playground import playground, playground_status
 from sangam.server.transport import (
@@ -29,7 +29,6 @@ from sangam.server.transport import (
     error_response,
     read_body,
     route_of,
-    unless_disconnected,
 )
 from sangam.text.checks import quote
 from sangam.validation.checked import adapter_of
@@ -93,7 +92,7 @@ class _Routes:
         raw = await read_body(request)
         large = len(raw) > SMALL_BYTES
         starting = start_answer(self._llm, self._model_name, route, await parse_object(raw), large)
-        answer = await while_connected(request.receive, starting)
+        answer = await unless_disconnected(request.receive, starting)
         request.state.answer = answer  # for middleware, which reads it once the response has ended
         if answer.stream:
             return EventStream(

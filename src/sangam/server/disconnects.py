@@ -1,4 +1,4 @@
-"""Cancels the preparation of a request whose client has left."""
+"""Cancels the work of a request whose client has left."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -9,11 +9,11 @@ from starlette.types import Receive
 
 T = TypeVar("T")
 
-_WATCH_AFTER_S = 0.05
+_WATCH_AFTER_S = 0.05  # quicker work needs no task to watch its client
 
 
-async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
-    """`unless_disconnected`, for work that is usually quick: it costs no task until the work proves slow."""
+async def unless_disconnected(receive: Receive, work: Awaitable[T]) -> T:
+    """Do `work`, but cancel it and raise `ClientDisconnect` once the client has gone."""
     loop, watchers = asyncio.get_running_loop(), []
 
     async def watch() -> None:

@@ -1,4 +1,4 @@
-"""HTTP plumbing: JSON in and out, event streams, API keys, and clients that go away."""
+"""HTTP plumbing: JSON in and out, event streams and API keys."""
 
 import asyncio
 import hashlib
@@ -6,9 +6,9 @@ import hmac
 import json
 import logging
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -19,10 +19,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from sangam.core.errors import RequestError, SangamError
 from sangam.protocol.bodies import MAX_BODY_BYTES
 from sangam.protocol.errors import AuthenticationError, BodyTooLargeError, body_for, describe
+from sangam.server.disconnects import unless_disconnected
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _OPEN_ROUTES = ("/health", "/live", "/")
 # By an error's code. OpenAI's clients retry every 5xx unless told otherwise.
@@ -86,24 +85,6 @@ async def read_body(request: Request) -> bytearray:
         if len(raw) > MAX_BODY_BYTES:
             raise BodyTooLargeError(too_large)
     return raw
-
-
-async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Do `work`, but cancel it and raise `ClientDisconnect` as soon as the client has gone."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    worker, watcher = asyncio.create_task(work), asyncio.create_task(watch())
-    try:
-        await asyncio.wait((worker, watcher), return_when=asyncio.FIRST_COMPLETED)
-        if not worker.done():
-            raise ClientDisconnect
-        return worker.result()
-    finally:
-        worker.cancel()
-        watcher.cancel()
 
 
 class EventStream(Response):
