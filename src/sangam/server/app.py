@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from sangam import __version__
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError, SangamError, UnavailableError
 from sangam.protocol.answering import COUNTED_FORMATS, FORMATS, RESPONSES, count_tokens, start_answer
@@ -21,6 +22,7 @@ from sangam.protocol.tokens import detokenize, tokenize
 from sangam.server.disconnects import unless_disconnected
 from sangam.server.openapi import describe_api
 from sangam.server.playground import playground, playground_status
+from sangam.server.records import CLIENT_LEFT
 from sangam.server.transport import (
     EventStream,
     JsonResponse,
@@ -32,8 +34,6 @@ from sangam.server.transport import (
 )
 from sangam.text.checks import quote
 from sangam.validation.checked import adapter_of
-
-_CLIENT_CLOSED_REQUEST = 499  # nginx's code; nobody is left to read it
 
 
 def create_app(
@@ -59,6 +59,8 @@ def create_app(
     app.add_route("/", playground, ["GET"])
     app.add_route("/playground/status", partial(playground_status, llm, model_name), ["GET"])
     app.add_route("/health", routes.health, ["GET"])
+    app.add_route("/live", routes.live, ["GET"])
+    app.add_route("/version", routes.version, ["GET"])
     app.add_route("/cluster", routes.cluster, ["GET"])
     for kind in (SangamError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
@@ -69,7 +71,7 @@ def create_app(
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=_CLIENT_CLOSED_REQUEST)
+        return Response(status_code=CLIENT_LEFT)
     if isinstance(error, HTTPException):  # the router's 404 and 405
         detail = f"{error.detail}: {request.method} {quote(request.scope['path'])}"
         error = HTTPException(error.status_code, detail, error.headers)
@@ -129,6 +131,12 @@ class _Routes:
         if not self._llm.healthy:
             raise UnavailableError("no worker is ready")
         return JsonResponse({"status": "ok"})
+
+    async def live(self, request: Request) -> Response:
+        return JsonResponse({"status": "ok"})
+
+    async def version(self, request: Request) -> Response:
+        return JsonResponse({"version": __version__})
 
     async def cluster(self, request: Request) -> Response:
         return JsonResponse(self._llm.status())

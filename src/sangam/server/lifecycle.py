@@ -16,12 +16,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import uvicorn
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from sangam import __version__
 from sangam.async_llm import AsyncLLM
 from sangam.cluster.limits import allow_many_sockets
 from sangam.cluster.process import exit_now, guard_process
@@ -108,22 +105,12 @@ def _assemble(
     if options.admin_routes:
         add_admin_routes(app, llm, options.admin_key)
     app.add_route("/metrics", metrics.serve, ["GET"])
-    app.add_route("/live", _live, ["GET"])
-    app.add_route("/version", _version, ["GET"])
     if options.tokenizer_info:
         app.add_route("/tokenizer_info", functools.partial(tokenizer_info, llm), ["GET"])
     routes = [route for route in app.routes if isinstance(route, Route)]
     paths = [route.path for route in routes]
     tracked = TrackRequests(allow_origins(app, options.allowed_origins), paths, metrics, log)
     return UnderRootPath(tracked, options.root_path, routes) if options.root_path else tracked, spools
-
-
-async def _live(request: Request) -> Response:
-    return JSONResponse({"status": "ok"})
-
-
-async def _version(request: Request) -> Response:
-    return JSONResponse({"version": __version__})
 
 
 class _HttpServer(uvicorn.Server):
