@@ -1,23 +1,20 @@
 """The process of a rank other than 0. It runs rank 0's steps on its own part of the model."""
 
-import gc
 import os
 import queue
 import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from sangam.cluster.launch import die_with
 from sangam.cluster.logs import log_as
-from sangam.cluster.messages import Failed
-from sangam.cluster.process import exit_now, guard_process
+from sangam.cluster.messages import Failed, heartbeat_interval
+from sangam.cluster.process import cause_of_failure, exit_now, guard_process, tune_for_steps
 from sangam.cluster.rank import Rank, RankSetup, import_torch
 from sangam.cluster.weights.messages import Chore
-from sangam.core.errors import SangamError
 from sangam.core.step import Step
 
 _LOADING_BEAT_S = 0.5
@@ -36,12 +33,11 @@ class _Follower:
         setup: RankSetup = self._pipe.recv()
         log_as(f"Rank {setup.rank}", setup.options.log_level)
         rank = Rank(setup, self._send, self.fail)
-        gc.freeze()  # a full collection over torch's objects would stall a step
-        sys.setswitchinterval(0.0005)  # the steps and the I/O threads must not keep each other waiting
+        tune_for_steps()
         self._send(rank.ready())
         loaded.set()
-        interval = min(setup.settings.worker_timeout / 4, 1.0)
-        threading.Thread(target=self._obey, args=(rank, interval), daemon=True).start()
+        interval = heartbeat_interval(setup.settings.worker_timeout)
+        threading.Thread(target=self._read_calls, args=(rank, interval), daemon=True).start()
         while True:
             if isinstance(work := self._work.get(), tuple):
                 rank.runner.launch(*work)
@@ -58,7 +54,7 @@ class _Follower:
         while not loaded.wait(_LOADING_BEAT_S):
             self._send(None)
 
-    def _obey(self, rank: Rank, interval: float) -> None:
+    def _read_calls(self, rank: Rank, interval: float) -> None:
         """Takes rank 0's calls in order. The heartbeat comes from here, to prove that they are being read."""
         after_kv, due = None, 0.0
         while True:
@@ -102,9 +98,7 @@ def _main() -> None:
     try:
         follower.run()
     except Exception as error:
-        if not isinstance(error, SangamError):
-            traceback.print_exc()
-        follower.fail(" ".join(str(error).split()) or repr(error))
+        follower.fail(cause_of_failure(error))
 
 
 if __name__ == "__main__":

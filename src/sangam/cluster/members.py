@@ -13,6 +13,7 @@ from typing import Literal
 from sangam.cluster import messages
 from sangam.cluster.grammars import SentGrammars
 from sangam.cluster.messages import (
+    LOADING_SILENCE_S,
     PROTOCOL,
     Failed,
     Heartbeat,
@@ -32,10 +33,12 @@ from sangam.core.layout import Role
 
 logger = logging.getLogger(__name__)
 
+# A stale worker has loaded, but lacks the weights of the latest update.
+WorkerState = Literal["starting", "stale", "ready", "draining", "dead"]
+
 CODEC = Codec(messages, routing_messages, chores)
 _HELLO_TIMEOUT = 10.0
 _EXIT_STATUS_TIMEOUT = 5.0
-_LOADING_SILENCE = 300.0  # importing and compiling can keep the heartbeat's thread from running
 _GPU_STEP_TIMEOUT = 60.0
 _CPU_STEP_TIMEOUT = 1800.0
 
@@ -47,8 +50,7 @@ class Member:
     id: int
     role: Role
     launched: bool
-    # A stale worker has loaded, but lacks the weights of the latest update.
-    state: Literal["starting", "stale", "ready", "draining", "dead"] = "starting"
+    state: WorkerState = "starting"
     host: str | None = None
     pid: int | None = None
     ready: Ready | None = None
@@ -169,7 +171,7 @@ class Members:
         for member in list(self.by_id.values()):
             if member.writer is None:
                 continue
-            silence = worker_timeout if member.ready else max(worker_timeout, _LOADING_SILENCE)
+            silence = worker_timeout if member.ready else max(worker_timeout, LOADING_SILENCE_S)
             on_cpu = member.ready is None or member.ready.device == "cpu"
             longest_step = step_timeout or (_CPU_STEP_TIMEOUT if on_cpu else _GPU_STEP_TIMEOUT)
             if now - member.heard_at > silence:

@@ -89,6 +89,13 @@ class Heartbeat:
     free_window_pages: int = 0  # in the pool of the sliding layers
 
 
+LOADING_SILENCE_S = 300.0  # importing and compiling can keep the heartbeat's thread from running
+
+
+def heartbeat_interval(worker_timeout: float) -> float:
+    return min(worker_timeout / 4, 1.0)
+
+
 @dataclass
 class Ping:
     """Gives an idle worker something to read, so that its heartbeats' `received` must always rise."""

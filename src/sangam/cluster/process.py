@@ -1,5 +1,6 @@
-"""Makes a server's or a worker's process end when one of its threads does, rather than stay up and hang."""
+"""How a server's or a worker's process is set up, and how it ends."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import traceback
 from typing import NoReturn
 
 from sangam.cluster.logs import drain_output, unblock_output
+from sangam.core.errors import SangamError
 
 
 def guard_process() -> None:
@@ -19,6 +21,19 @@ def guard_process() -> None:
     unblock_output()
     threading.excepthook = lambda death: _die(death.exc_value)
     sys.excepthook = lambda _, error, __: _die(error)
+
+
+def tune_for_steps() -> None:
+    """Call this once a rank has loaded its model."""
+    gc.freeze()  # a full collection over torch's objects would stall a step
+    sys.setswitchinterval(0.0005)  # the steps and the I/O threads must not keep each other waiting
+
+
+def cause_of_failure(error: Exception) -> str:
+    """The error as one line, for the server. An unexpected one also has its traceback printed."""
+    if not isinstance(error, SangamError):
+        traceback.print_exception(error)
+    return " ".join(str(error).split()) or repr(error)
 
 
 def exit_now(status: int, message: str = "") -> NoReturn:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sangam.cluster.launch import how_it_ended, python_module
-from sangam.cluster.messages import Failed, Linked
+from sangam.cluster.messages import LOADING_SILENCE_S, Failed, Linked
 from sangam.cluster.rank import Rank, RankReady
 from sangam.cluster.weights.messages import Chore, ChoreDone
 from sangam.core.messages import Fetched
@@ -22,8 +22,6 @@ from sangam.core.step import KVTransfer, NewSequence, Step
 
 if TYPE_CHECKING:  # followers are started before torch is imported, so that all import it at once
     from sangam.engine.runner import PendingResult
-
-_LOADING_SILENCE = 300.0  # importing and compiling can keep a follower's other threads from running
 
 
 class Follower:
@@ -52,7 +50,7 @@ class Follower:
 
     def watch(self, timeout: float, receive: Callable[[object], None]) -> str:
         """Pass its messages on until it dies, hangs or fails, and then say which."""
-        silence = max(timeout, _LOADING_SILENCE)
+        silence = max(timeout, LOADING_SILENCE_S)
         try:
             # In two waits, since one of them may span a time in which the whole worker was stopped.
             while self._pipe.poll(silence / 2) or self._pipe.poll(silence / 2):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from sangam.cluster.launch import WorkerOptions
 from sangam.cluster.members import CODEC
-from sangam.cluster.messages import PROTOCOL, Failed, Heartbeat, Hello, Refused, Welcome
+from sangam.cluster.messages import PROTOCOL, Failed, Heartbeat, Hello, Refused, Welcome, heartbeat_interval
 from sangam.cluster.process import exit_now
 from sangam.cluster.wire import Channel
 from sangam.core.errors import ConfigError
@@ -68,7 +68,7 @@ class Uplink:
             exit_now(1, f"sangam: error: the server refused this worker: {message.reason}\n")
 
     def _write(self) -> None:
-        interval = min(self.welcome.settings.worker_timeout / 4, 1.0)
+        interval = heartbeat_interval(self.welcome.settings.worker_timeout)
         due = 0.0
         try:
             while True:

@@ -1,6 +1,5 @@
 """A worker process: joins the server, loads the model, and runs the loop until it is told to stop."""
 
-import gc
 import logging
 import os
 import pickle
@@ -31,13 +30,13 @@ from sangam.cluster.messages import (
     PeerGone,
     Ready,
 )
-from sangam.cluster.process import exit_now, guard_process
+from sangam.cluster.process import cause_of_failure, exit_now, guard_process, tune_for_steps
 from sangam.cluster.rank import Rank, RankSetup, import_torch
 from sangam.cluster.ranks import Ranks
 from sangam.cluster.uplink import Uplink
 from sangam.cluster.weights.messages import Chore
 from sangam.cluster.welcome import open_served_checkpoint
-from sangam.core.errors import ConfigError, SangamError
+from sangam.core.errors import ConfigError
 from sangam.core.messages import Command, Report, Stepped
 from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import PassBuilder
@@ -114,8 +113,7 @@ class Worker:
         )
 
     def run(self) -> None:
-        gc.freeze()  # a full collection over torch's objects would stall a step
-        sys.setswitchinterval(0.0005)  # the loop and the I/O threads must not keep each other waiting
+        tune_for_steps()
         self._uplink.heartbeat, self._uplink.on_message = self._heartbeat, self._receive
         self._uplink.send([self._ready])
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -197,9 +195,7 @@ def run_worker(options: WorkerOptions, token: str) -> NoReturn:
     try:
         worker = Worker(options, token, uplink)
     except Exception as error:
-        if not isinstance(error, SangamError):
-            traceback.print_exc()
-        reason = " ".join(str(error).split()) or repr(error)
+        reason = cause_of_failure(error)
         uplink.fail(Failed(reason))
         if options.launch is None:
             raise ConfigError(reason) from None

@@ -1,7 +1,7 @@
 """`GET /metrics`. Every label has a fixed set of values: workers are summed by role, never named."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from sangam.async_llm import AsyncLLM
 from sangam.cluster.activity import RoleTotals
+from sangam.cluster.members import WorkerState
 from sangam.cluster.spool import Spool
 from sangam.server.connections import REFUSAL_CODES, ConnectionLimits
 from sangam.server.records import Record
@@ -26,7 +27,6 @@ _PARTS = {
     "decode_queue": "waiting to decode after a hand-off",
     "decode": "decoding",
 }
-_STATES = ("starting", "stale", "ready", "draining", "dead")
 
 
 class Metrics:
@@ -157,7 +157,7 @@ class _ClusterCollector(Collector):
         )
         counts = GaugeMetricFamily("sangam_workers", "Workers.", labels=["role", "state"])
         for role, workers in by_role.items():
-            for state in _STATES:
+            for state in get_args(WorkerState):
                 counts.add_metric([role, state], sum(one["state"] == state for one in workers))
         yield counts
 
