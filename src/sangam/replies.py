@@ -64,7 +64,7 @@ class Reply:
 
 
 class Choice:
-    """One running generation. Whoever makes one must cancel it in the end."""
+    """Turns one generation's tokens into a `Reply`, whole or in pieces. Its maker must cancel it."""
 
     def __init__(
         self, index: int, prepared: PreparedChoice, generation: Generation, vocabulary: Vocabulary

@@ -165,4 +165,4 @@ def test_cancelled_prefills_do_not_pile_up_behind_a_blocked_head():
     for request in range(1, 1000):
         batcher.add(request, 10, (request,))
         batcher.remove(request)
-    assert max(map(len, (*batcher._queue._by_order, *batcher._queue._by_rank))) <= 2
+    assert max(map(len, (*batcher._queue._by_order, *batcher._queue._by_urgency))) <= 2

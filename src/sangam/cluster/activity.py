@@ -29,7 +29,7 @@ class RoleTotals:
 
 
 class Activity:
-    """Plain numbers, so that a step costs next to nothing; `/metrics` reads them when it is asked."""
+    """Totals of the workers' steps. They are plain numbers, which `/metrics` reads when it is asked."""
 
     def __init__(self) -> None:
         self.timekeeper = Timekeeper()

@@ -11,7 +11,7 @@ from sangam.text.grammar import Grammars
 
 
 class CompileFirst:
-    """Passes commands on. Those of one request keep their order."""
+    """Passes commands on to the worker's loop once their grammars have compiled, each request's in order."""
 
     def __init__(self, grammars: Grammars, deliver: Callable[[Command], None]) -> None:
         self._grammars, self._deliver = grammars, deliver

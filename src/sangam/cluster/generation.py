@@ -17,6 +17,8 @@ from sangam.models.spec import NO_MASK, ModelSpec
 
 @dataclass(slots=True)
 class Update:
+    """What has become final of a generation since its last update."""
+
     token_ids: list[int]  # newly final; a stop token is the last
     commit_passes: list[int]
     finish_reason: FinishReason | None
@@ -26,6 +28,8 @@ class Update:
 
 
 class Generation:
+    """One running choice in the front process. It takes in the passes' reports, and yields `Update`s."""
+
     def __init__(
         self,
         state: RequestState,

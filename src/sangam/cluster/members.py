@@ -45,7 +45,7 @@ _CPU_STEP_TIMEOUT = 1800.0
 
 @dataclass(eq=False)
 class Member:
-    """One life of one worker; a restarted worker is a new member."""
+    """The front process's record of one worker process. A restarted worker is a new member."""
 
     id: int
     role: Role
@@ -63,7 +63,7 @@ class Member:
     heard_at: float = field(default_factory=time.monotonic)
     stepped_at: float = field(default_factory=time.monotonic)
     read_at: float = field(default_factory=time.monotonic)  # when `received` last rose
-    deaf_s: float = 0.0  # from then to its latest heartbeat
+    unread_s: float = 0.0  # from then to its latest heartbeat
     ready_at: float | None = None
     died_at: float | None = None
     cause_of_death: str = ""
@@ -121,6 +121,8 @@ class Member:
 
 
 class Members:
+    """Accepts workers' connections, reads their messages, and removes those that die or hang."""
+
     def __init__(
         self,
         token: str,
@@ -178,7 +180,7 @@ class Members:
                 self.remove(member, f"sent no heartbeat for {silence:g} s")
             elif member.ready is None:
                 continue
-            elif member.deaf_s > worker_timeout:
+            elif member.unread_s > worker_timeout:
                 self.remove(member, f"read no commands for {worker_timeout:g} s")
             elif member.heard_at - member.stepped_at > longest_step:
                 self.remove(member, f"was stuck in one step for {longest_step:g} s")
@@ -188,9 +190,10 @@ class Members:
                 member.send(Ping())
 
     def excuse_silence(self) -> None:
+        """Restart every worker's timeouts, after a stall of this process."""
         for member in self.by_id.values():
             member.heard_at = member.stepped_at = member.read_at = time.monotonic()
-            member.deaf_s = 0.0
+            member.unread_s = 0.0
 
     async def close(self) -> None:
         if self._server is not None:
@@ -212,7 +215,7 @@ class Members:
         cause = "closed its connection"
         try:
             first = await asyncio.wait_for(read_frame(reader, CODEC, MAX_FIRST_FRAME), _HELLO_TIMEOUT)
-            member = self._greet(first[0] if first else None, writer)
+            member = self._handshake(first[0] if first else None, writer)
             while member is not None and member.state != "dead":
                 frame = await read_frame(reader, CODEC)
                 member.heard_at = time.monotonic()
@@ -231,10 +234,10 @@ class Members:
             if member is not None:
                 self.remove(member, cause)
 
-    def _greet(self, hello: object, writer: asyncio.StreamWriter) -> Member | None:
+    def _handshake(self, hello: object, writer: asyncio.StreamWriter) -> Member | None:
         if not isinstance(hello, Hello):
             return None
-        if reason := self._objection(hello):
+        if reason := self._why_refused(hello):
             logger.warning("Refused a worker from %s: %s.", writer.get_extra_info("peername")[0], reason)
             writer.write(CODEC.encode([Refused(reason)]))
             return None
@@ -244,7 +247,7 @@ class Members:
         member.send(self.welcome)
         return member
 
-    def _objection(self, hello: Hello) -> str | None:
+    def _why_refused(self, hello: Hello) -> str | None:
         if not hmac.compare_digest(hello.token.encode(), self._token.encode()):
             return "its cluster token is wrong, or the server has no --cluster-token"
         if hello.protocol != PROTOCOL:
@@ -267,7 +270,7 @@ class Members:
                     member.stepped_at = member.heard_at
                 if received > member.received:
                     member.received, member.read_at = received, member.heard_at
-                member.deaf_s = member.heard_at - member.read_at if member.ready else 0.0
+                member.unread_s = member.heard_at - member.read_at if member.ready else 0.0
                 member.steps, member.free_pages, member.compiling_s = steps, free_pages, compiling_s
                 member.free_window_pages = message.free_window_pages
                 self._on_message(member, message)

@@ -78,7 +78,7 @@ class Accepted:
 
 @dataclass
 class Heartbeat:
-    """`steps` tells a hung worker from an idle one, and `received` a deaf one from one that reads."""
+    """A worker's sign of life. `steps` must rise while it is busy, and `received` always."""
 
     steps: int
     busy: bool

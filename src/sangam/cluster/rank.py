@@ -40,6 +40,8 @@ def import_torch() -> None:
 
 
 class Rank:
+    """One process's part of a worker. A worker without tensor parallelism has only rank 0."""
+
     def __init__(
         self,
         setup: RankSetup,

@@ -19,7 +19,10 @@ _CLOSE_TIMEOUT_S = 2.0
 
 
 class Spool(ABC):
-    """Each record reaches the file whole, or is counted in `dropped`. A rotated file is begun again."""
+    """A log file with a bounded queue and a thread that writes it.
+
+    Each record reaches the file whole, or is counted in `dropped`. A rotated file is begun again.
+    """
 
     def __init__(self, path: str, flag: str) -> None:
         self.flag = flag

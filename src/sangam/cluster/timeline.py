@@ -26,7 +26,10 @@ class _Track:
 
 
 class Timeline:
-    """Times count from now. Worker N is process N + 1, since viewers take process 0 for the kernel."""
+    """Writes the file of --timeline.
+
+    Times count from now. Worker N is process N + 1, since viewers take process 0 for the kernel.
+    """
 
     def __init__(self, path: str) -> None:
         self._began = time.monotonic()

@@ -19,6 +19,8 @@ _READER_GRACE = 2.0
 
 
 class Uplink:
+    """A worker's connection to the front process: commands come in, and reports and heartbeats go out."""
+
     def __init__(self, options: WorkerOptions, token: str) -> None:
         """Join the server. From here on, losing it ends this process."""
         self.heartbeat: Callable[[], Heartbeat] = lambda: Heartbeat(0, False, 0)

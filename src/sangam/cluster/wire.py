@@ -28,6 +28,8 @@ class ProtocolError(ConnectionError):
 
 
 class Codec:
+    """Encodes dataclasses as frames, and decodes them."""
+
     def __init__(self, *modules: ModuleType) -> None:
         """Accept the dataclasses that these modules define."""
         self._frames = msgspec.msgpack.Decoder(list[tuple[str, msgspec.Raw]])

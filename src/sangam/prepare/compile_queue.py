@@ -46,7 +46,10 @@ class _Pool(ThreadPoolExecutor):
 
 
 class CompileQueue:
-    """Has threads of its own, so that new grammars hold up neither known ones nor long prompts."""
+    """Builds grammars, and checks that they compile.
+
+    It has threads of its own, so that new grammars hold up neither known ones nor long prompts.
+    """
 
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars

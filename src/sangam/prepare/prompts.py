@@ -49,7 +49,10 @@ def _characters_of(turn: Message) -> int:
 
 
 class PromptEncoder:
-    """`max_tokens`, where a method takes it, refuses by its length alone what cannot possibly fit."""
+    """Encodes and decodes with the model's tokenizer, in a thread if the text is long.
+
+    A method with `max_tokens` refuses, without encoding it, a text that is too long to fit in so many.
+    """
 
     def __init__(self, vocabulary: Vocabulary, reasoning_effort: ReasoningEffort | None = None) -> None:
         """`reasoning_effort` is for chats that give none."""

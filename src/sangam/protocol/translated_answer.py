@@ -35,7 +35,10 @@ class TokenIds(TypedDict):
 
 
 class TranslatedAnswer(BaseAnswer):
-    """An unstreamed reply is written by the same steps as a stream, so the two cannot differ."""
+    """A response that is a list of parts, each opened, extended and closed by events.
+
+    An unstreamed reply is written by the same steps as a stream, so the two cannot differ.
+    """
 
     names_events = True
 

@@ -29,7 +29,10 @@ _TAIL_BYTES = len(b"\nupgrade")
 
 
 class FastHttp(HttpToolsProtocol):
-    """The parser gets one part of one request at a time, so that each byte is counted where it belongs."""
+    """One client's connection.
+
+    The parser gets one part of one request at a time, so that each byte is counted where it belongs.
+    """
 
     answering = False  # a whole request has arrived, and its response has not ended
     _unparsed = b""  # pipelined requests, which wait for that response

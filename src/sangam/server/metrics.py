@@ -30,6 +30,8 @@ _PARTS = {
 
 
 class Metrics:
+    """The Prometheus registry: it counts requests as they end, and reads the cluster's state when scraped."""
+
     def __init__(self, llm: AsyncLLM, spools: Sequence[Spool], limits: ConnectionLimits) -> None:
         disable_created_metrics()  # a series for each, which nothing reads
         self._registry = registry = CollectorRegistry()

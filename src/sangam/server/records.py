@@ -15,7 +15,7 @@ _FIELD_PATH = re.compile(r"[A-Za-z_][A-Za-z0-9_.$\[\]-]{0,127}")
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """The defaults describe a request that was refused before it could start."""
+    """A line of the request log. The defaults describe a request that was refused before it could start."""
 
     version: int = FORMAT_VERSION
     id: str

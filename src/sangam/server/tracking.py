@@ -28,7 +28,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class TrackRequests:
-    """It goes outside the app, to see every response. A path that is not in `routes` counts as "other"."""
+    """The outermost middleware, which sees every response. A path that is not in `routes` counts as other."""
 
     def __init__(self, app: ASGIApp, routes: Collection[str], metrics: Metrics, log: Spool | None) -> None:
         self._app = app

@@ -68,7 +68,7 @@ class _GenerationTag(Extension):
 
 
 class ChatTemplate:
-    """A checkpoint's template is a stranger's program, so it runs in Jinja's sandbox."""
+    """A compiled chat template. It is a stranger's program, so it runs in Jinja's sandbox."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         # Templates are written against these options and helpers, which transformers gives them.

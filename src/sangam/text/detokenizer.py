@@ -18,9 +18,10 @@ class Preview(NamedTuple):
 
 
 class Detokenizer:
-    """The pieces that it returns join to the same text however the tokens were grouped.
+    """Decodes one reply piece by piece, and ends it at a stop string.
 
-    It holds back the bytes of an unfinished character, and text that may become a stop string.
+    The pieces join to the same text however the tokens were grouped. It holds back the bytes of an
+    unfinished character, and text that may become a stop string.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ _KEPT_CHARS = 2**22  # of compiled grammars, which can take 250 bytes for each
 
 
 class Grammars:
-    """Safe to use from several threads. Compiling can take a second, but lets other threads run."""
+    """A thread-safe cache of compiled grammars. Compiling can take a second, but lets other threads run."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         """`vocabulary` is called by `prepare`, or for the first grammar."""

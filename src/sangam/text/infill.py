@@ -1,4 +1,4 @@
-"""Tells which tokens of a filled text with gaps are spoken."""
+"""Tells which tokens of an `infill` request's canvas belong in its text."""
 
 from collections.abc import Collection, Sequence
 from itertools import groupby
@@ -7,7 +7,7 @@ from sangam.core.request.state import MASKED
 
 
 class Gaps:
-    """A stop token ends its gap, but not the text."""
+    """Follows an infill's tokens, and drops those from a stop token to the end of its gap."""
 
     def __init__(self, template: Sequence[int], stop_ids: Collection[int]) -> None:
         self._template = template
@@ -16,7 +16,7 @@ class Gaps:
         self._silent = False  # after a stop token, until the gap's end
 
     def feed(self, token_ids: Sequence[int]) -> list[int]:
-        """Take the canvas's next tokens, and return those that are spoken."""
+        """Take the canvas's next tokens, and return those that belong in the text."""
         spoken = []
         for token in token_ids:
             in_gap = self._template[len(self._token_ids)] == MASKED
@@ -27,6 +27,6 @@ class Gaps:
         return spoken
 
     def fillings(self) -> list[list[int]]:
-        """The spoken tokens of each gap so far."""
+        """The tokens that fill each gap so far."""
         runs = groupby(zip(self._template, self._token_ids, strict=False), lambda pair: pair[0] == MASKED)
         return [[token for _, token in run if token != MASKED] for in_gap, run in runs if in_gap]

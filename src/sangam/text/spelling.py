@@ -39,15 +39,15 @@ def spelling_of(backend: tokenizers.Tokenizer) -> Spelling | None:
 
 
 def without_prefix_space(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A twin that shares the vocabulary, for text that follows other text and so gets no prefix."""
+    """A clone that shares the vocabulary, for text that follows other text and so gets no prefix."""
     steps = {name: _options_of(getattr(backend, name)) for name in ("normalizer", "pre_tokenizer")}
     steps = json.loads(
         json.dumps(steps), object_hook=lambda step: step | {k: v for k, v in _NO_PREFIX.items() if k in step}
     )
-    twin = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": {"vocab": {}, "merges": []}}))
-    twin.model = backend.model
-    twin.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
-    return twin
+    clone = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": {"vocab": {}, "merges": []}}))
+    clone.model = backend.model
+    clone.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+    return clone
 
 
 def _options_of(step: Any) -> Any:

@@ -23,7 +23,7 @@ LONG_TEXT_CHARS = 2048
 
 
 class Tokenizer:
-    """Safe to use from several threads at once."""
+    """A model's tokenizer with its chat templates. It is safe to use from several threads at once."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Tokenizer:
         self._special = {token_id: token.content for token_id, token in added.items() if token.special}
         self._silent = {token_id: token for token_id, token in self._special.items() if token not in MARKERS}
         self._bytes = {token_id: spelling.of_added_token(token.content) for token_id, token in added.items()}
-        # Twins, since switching one tokenizer's options to and fro would race.
+        # Clones, since switching one tokenizer's options to and fro would race.
         self._continuing_backend = without_prefix_space(self._backend)
         self._literal_backend = without_prefix_space(self._backend)
         self._literal_backend.encode_special_tokens = True

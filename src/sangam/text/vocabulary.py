@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A model's tokenizer, if it has one, and the tokens that have a special meaning for it."""
+
     tokenizer: Tokenizer | None  # dummy weights need none
     size: int  # ids below this may be in a prompt
     token_limit: int  # ids below this have a token, and may be sampled

@@ -30,7 +30,7 @@ def _encode(result: Result) -> bytes:
 
 
 class ResultStream:
-    """Holds a result back until those before it are out."""
+    """Writes results to a stream in the input's order, holding each back until those before it are out."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream

@@ -59,7 +59,10 @@ class _LinkStore(Store):
 
 
 class PairGroup:
-    """Both ends must construct theirs at the same time, and use the link for nothing else meanwhile."""
+    """The process group of one sender and one receiver.
+
+    Both ends must construct theirs at the same time, and use the link for nothing else meanwhile.
+    """
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from sangam.kernels.backend import Kernels
 
 
 class Lane:
-    """It is entered in the thread that makes it."""
+    """The CUDA stream on which one link copies pages. Use it only in the thread that made it."""
 
     def __init__(self, device: torch.device, kernels: Kernels) -> None:
         self.device = device

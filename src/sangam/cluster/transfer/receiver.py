@@ -36,7 +36,7 @@ class Source:
 
 
 class KVReceiver:
-    """Once it has failed it stays so; a later fetch makes a new one."""
+    """Fetches KV from one sender. Once it has failed it stays so, and a later fetch makes a new one."""
 
     def __init__(
         self,

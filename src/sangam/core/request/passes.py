@@ -43,6 +43,8 @@ class Pass:
 
 @dataclass(frozen=True)
 class PassBuilder:
+    """Builds the passes of the requests that unmask. Other methods build their own."""
+
     shifted: bool  # the model predicts each position from the row before it, as Dream does
     forced_commits: tuple[int, int] | None = None  # from --tokens-per-pass
 

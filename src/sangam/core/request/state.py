@@ -44,9 +44,9 @@ class RequestState:
 
     def copy(self) -> "RequestState":
         """A copy with its own canvas. Every command needs one, and `dataclasses.replace` is much slower."""
-        twin = RequestState(*_values_of(self))
-        twin.canvas, twin.commit_passes = self.canvas.copy(), self.commit_passes.copy()
-        return twin
+        clone = RequestState(*_values_of(self))
+        clone.canvas, clone.commit_passes = self.canvas.copy(), self.commit_passes.copy()
+        return clone
 
     @property
     def length(self) -> int:

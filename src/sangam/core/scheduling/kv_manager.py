@@ -20,7 +20,7 @@ _AGE = attrgetter("request")
 
 
 class KVManager:
-    """The Batcher's `Allocator`. Pages go first to growing requests, then to fetches, then to prefills."""
+    """Allocates slots and KV pages: first to growing requests, then to fetches, then to prefills."""
 
     def __init__(self, capacity: Capacity, next_rows: Callable[[WorkerSequence], range]) -> None:
         """`next_rows` gives those of a block-causal request's next pass, if all KV before it were there."""

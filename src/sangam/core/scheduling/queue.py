@@ -11,24 +11,26 @@ T = TypeVar("T")
 MAX_OVERTAKES = 16
 
 Order = tuple[int, ...]
-_Rank = tuple[int, int]  # a priority and a size
+_Urgency = tuple[int, int]  # a priority and a size
 _PLAIN = 0, 0
 
 
 @dataclass(slots=True, eq=False)
 class _Place(Generic[T]):
     item: T
-    rank: _Rank
+    urgency: _Urgency
     needs_pages: bool
     overtaken: int = 0
 
 
-_Entry = tuple[_Rank, Order, int, _Place[T]]  # the third is a ticket that breaks ties
+_Entry = tuple[_Urgency, Order, int, _Place[T]]  # the third is a ticket that breaks ties
 _Heap = list[_Entry[T]]
 
 
 class RequestQueue(Generic[T]):
-    """The lowest `priority` goes first, among equals the lowest `size`, and then the lowest `order`.
+    """A queue of requests that wait for their prefills.
+
+    The lowest `priority` goes first, among equals the lowest `size`, and then the lowest `order`.
 
     A request that waits for pages blocks others that need pages, but not those that already hold theirs.
     """
@@ -37,9 +39,9 @@ class RequestQueue(Generic[T]):
         self._can_allocate = can_allocate
         self._places: dict[T, _Place[T]] = {}
         self._tickets = 0
-        self._ranked = 0  # items with a priority or a size; without any, nothing is overtaken
+        self._prioritized = 0  # items with a priority or a size; without any, nothing is overtaken
         # In each pair, the second heap has the items that need pages. Removed entries are dropped lazily.
-        self._by_rank: tuple[_Heap[T], _Heap[T]] = ([], [])
+        self._by_urgency: tuple[_Heap[T], _Heap[T]] = ([], [])
         self._by_order: tuple[_Heap[T], _Heap[T]] = ([], [])
 
     def __len__(self) -> int:
@@ -48,33 +50,33 @@ class RequestQueue(Generic[T]):
     def add(self, item: T, order: Order, priority: int = 0, size: int = 0, needs_pages: bool = False) -> None:
         place = self._places[item] = _Place(item, (priority, size), needs_pages)
         self._tickets += 1
-        self._ranked += place.rank != _PLAIN
-        heapq.heappush(self._by_rank[needs_pages], (place.rank, order, self._tickets, place))
+        self._prioritized += place.urgency != _PLAIN
+        heapq.heappush(self._by_urgency[needs_pages], (place.urgency, order, self._tickets, place))
         heapq.heappush(self._by_order[needs_pages], (_PLAIN, order, self._tickets, place))
 
     def first(self) -> T | None:
         oldest = self._oldest_if_at_risk()
         overdue = oldest is not None and oldest.overtaken >= MAX_OVERTAKES
-        place = self._first(self._by_order if overdue else self._by_rank, check_pages=True)
+        place = self._first(self._by_order if overdue else self._by_urgency, check_pages=True)
         return None if place is None else place.item
 
     def take(self, item: T) -> None:
         """Remove an item in order to serve it, and count whether it overtook the oldest."""
         oldest = self._oldest_if_at_risk()
-        if oldest is not None and (place := self._places[item]).rank < oldest.rank:
+        if oldest is not None and (place := self._places[item]).urgency < oldest.urgency:
             # One that holds its pages takes none from the oldest, and will end by itself.
             oldest.overtaken += place.needs_pages or not oldest.needs_pages
         self.remove(item)
 
     def remove(self, item: T) -> None:
         if (place := self._places.pop(item, None)) is not None:
-            self._ranked -= place.rank != _PLAIN
-            for heap in (*self._by_rank, *self._by_order):
+            self._prioritized -= place.urgency != _PLAIN
+            for heap in (*self._by_urgency, *self._by_order):
                 if len(heap) > 2 * len(self._places):
                     heap[:] = sorted(filter(self._is_waiting, heap))
 
     def _oldest_if_at_risk(self) -> _Place[T] | None:
-        return self._first(self._by_order) if self._ranked else None
+        return self._first(self._by_order) if self._prioritized else None
 
     def _first(self, heaps: tuple[_Heap[T], _Heap[T]], check_pages: bool = False) -> _Place[T] | None:
         free, needy = self._top(heaps[0]), self._top(heaps[1]) if heaps[1] else None

@@ -18,7 +18,10 @@ _REACH = 4  # in blocks: the forward in flight can finish two, and the next one 
 
 
 class Speculator:
-    """For each step, call `plan`, and then `next_pass` for each request in `planned`."""
+    """Plans a step's speculative passes.
+
+    For each step, call `plan`, and then `next_pass` for each request in `planned`.
+    """
 
     def __init__(self, limits: GuessLimits, builder: PassBuilder, kv: KVManager) -> None:
         self.limits = limits
