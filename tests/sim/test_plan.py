@@ -9,12 +9,16 @@ import pytest
 from servers import PATIENCE_S, SANGAM, environment
 
 from sangam.bench.load import Load
+from sangam.bench.outcome import Outcome, Usage
+from sangam.bench.report import summarize
 from sangam.bench.settings import LoadSettings
 from sangam.cli import sangam as program
+from sangam.cli.options import given
 from sangam.cli.serve import serve
 from sangam.core.errors import ConfigError
 from sangam.core.layout import parse_layout
 from sangam.core.settings import Settings
+from sangam.sim.plan import trials
 from sangam.sim.plan.answer import make_plan
 from sangam.sim.plan.recipes import Recipe
 from sangam.sim.plan.trials import Trial, backlog_grows, run
@@ -24,14 +28,15 @@ from sangam.sim.simulation import simulate
 
 # One block of four passes a request, which simulates quickly. One GPU serves about 11 a second.
 LOAD = {"workload": "arxiv", "gen_length": 32, "requests": 96}
+CHOSEN = ("layout", "token_budget", "overflow_threshold")
 
 
 def setup_of(**settings):
     return Setup.choose(Settings(**settings), tokens_per_pass="8")
 
 
-def plan_of(gpus=None, **load):
-    return make_plan(setup_of(gpus=gpus), LoadSettings(**LOAD | load), Pool(1), lambda line: None)
+def plan_of(gpus=None, colocated=False, **load):
+    return make_plan(setup_of(gpus=gpus), LoadSettings(**LOAD | load), Pool(1), lambda line: None, colocated)
 
 
 def test_the_ranking_is_what_simulate_gives_for_the_printed_commands():
@@ -39,14 +44,66 @@ def test_the_ranking_is_what_simulate_gives_for_the_printed_commands():
     means = [entry["latency_s"]["mean"] for entry in plan["ranking"] if entry["keeps_up"]]
     assert len(means) > 3
     assert means == sorted(means)
-    assert {re.sub(r"\d", "", entry["layout"]) for entry in plan["ranking"]} == {"C", "PC", "PD"}
-    for entry in plan["ranking"][:3]:
+    assert {re.sub(r"\d", "", entry["layout"]) for entry in plan["ranking"]} == {"C", "PC", "PD", "auto:"}
+    for entry in plan["ranking"]:
         words = shlex.split(entry["command"])
         assert words[:3] == ["sangam", "serve", "GSAI-ML/LLaDA-8B-Instruct"]
         flags = serve.make_context("serve", words[2:], **program.context_settings).params
-        setup = setup_of(**{name: flags[name] for name in ("layout", "token_budget", "overflow_threshold")})
+        setup = setup_of(**given({name: flags[name] for name in CHOSEN}))
         report = simulate(setup, Load(LoadSettings(**LOAD)), 24)
         assert report.latency_s.mean == pytest.approx(entry["latency_s"]["mean"])
+        assert report.ttft_s.p99 == pytest.approx(entry["ttft_s"]["p99"])
+        assert entry["untested_transfers"] == (entry["layout"] != "3C")
+
+
+def scripted(monkeypatch, figures):
+    """Puts `figures(settings)`, a latency and a time to first token, in place of every simulation."""
+
+    def simulate(setup, load, rate):
+        latency_s, ttft_s = figures(setup.settings)
+        usage = Usage(1, 1, streamed_s=latency_s - ttft_s)
+        return summarize(
+            [Outcome(one, one.arrival_s + latency_s, usage) for one in load.requests(rate)], load, model=""
+        )
+
+    monkeypatch.setattr(trials, "simulate", simulate)
+
+
+def test_a_threshold_that_pays_only_with_one_budget_and_split_is_found(monkeypatch):
+    def figures(settings):
+        chosen = tuple(getattr(settings, name) for name in CHOSEN)
+        if chosen == ("4P4C", 2048, 2048):
+            return 1, 1
+        return {"5P3C": 2, "4P4C": 3}.get(settings.layout, 4) + (settings.token_budget or 0) / 1e6, 1
+
+    scripted(monkeypatch, figures)
+    assert plan_of(gpus=8, rate=1).ranking[0].recipe == Recipe("hybrid", Fraction(1, 2), 2048, 2048)
+
+
+@pytest.mark.parametrize(
+    ("question", "layout", "advice"),
+    [
+        ({}, "auto:4", "4C moves no KV, and is good enough too"),
+        ({"latency_target": 2.5}, "auto:4", "4C moves no KV, but is not good enough"),
+        ({"ttft_target": 0.5}, "4C", None),
+        ({"ttft_target": 0.5, "latency_target": 9}, "4C", None),
+        ({"colocated": True}, "4C", None),
+    ],
+)
+def test_auto_can_win_and_the_plan_then_warns_of_transfers(monkeypatch, question, layout, advice):
+    scripted(monkeypatch, lambda one: {"auto:4": (2, 1), "4C": (3, 0.4)}.get(one.layout, (4, 0.3)))
+    plan = plan_of(gpus=4, rate=1, **question)
+    fields, text = json.loads(plan.to_json()), plan.to_text()
+    assert (fields["layout"], fields["untested_transfers"]) == (layout, bool(advice))
+    assert ("untested transfers" in text) == bool(advice)
+    assert advice is None or (advice in text and text.endswith("--layout auto:4"))
+    assert ("auto:4" in text) != ("colocated" in question)
+
+
+def test_a_target_on_the_first_token_sets_the_rate_and_the_gpus():
+    best = plan_of(gpus=1, ttft_target=0.4, latency_target=100).ranking[0]
+    assert best.ttft_s.p99 <= 0.4 < best.latency_s.p99
+    assert plan_of(rate=1.5 * best.rate, ttft_target=0.4).ranking[0].gpus == 2
 
 
 def test_the_highest_rate_meets_the_target_and_a_tenth_more_does_not():
@@ -100,6 +157,7 @@ def test_a_recipe_fills_any_number_of_gpus_and_leaves_both_sides_a_worker(gpus, 
         ({"gpus": 999, "rate": 1}, "at most 256"),
         ({"rate": 1e6, "latency_target": 5}, "more than the 256 GPUs"),
         ({"rate": 1, "latency_target": 0.01}, "even on an idle server"),
+        ({"gpus": 1, "latency_target": 9, "ttft_target": 0.01}, "--ttft-target 0.01: even on an idle server"),
         ({"gpus": 1, "rate": 1, "gen_length": 9000}, "raise --max-model-len"),
     ],
 )

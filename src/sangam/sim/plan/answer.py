@@ -4,10 +4,10 @@ import json
 import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, Literal
 
-from sangam.bench.report import Target
+from sangam.bench.report import Target, targets_of
 from sangam.bench.settings import LoadSettings
 from sangam.bench.words import labelled, tabulated
 from sangam.core.errors import ConfigError
@@ -35,9 +35,8 @@ class Plan:
     notes: Sequence[str]
 
     @property
-    def target(self) -> Target | None:
-        seconds = self.load.latency_target
-        return None if seconds is None else Target(self.load.target_metric, seconds)
+    def targets(self) -> list[Target]:
+        return list(filter(None, targets_of(self.load)))
 
     def command(self, result: Result) -> str:
         settings: Mapping[str, Any] = asdict(self.setup.settings)
@@ -46,11 +45,12 @@ class Plan:
             del changed["max_model_len"]
         words = ["sangam", "serve", self.setup.profile.checkpoint, *self.setup.profile.serve_flags]
         for name, value in (result.recipe.settings(result.gpus) | changed).items():
-            words += flag_of(name), str(value)
+            if value is not None:
+                words += flag_of(name), str(value)
         return printable(shlex.join(words))
 
     def to_json(self) -> str:
-        best = self.ranking[0]
+        best, (target, ttft_target) = self.ranking[0], targets_of(self.load)
         fields = {
             "version": FORMAT_VERSION,
             "question": self.question,
@@ -61,7 +61,8 @@ class Plan:
             "trace": self.load.trace and str(self.load.trace),
             "requests": self.requests,
             "seed": self.load.seed,
-            "target": self.target and asdict(self.target),
+            "target": target and asdict(target),
+            "ttft_target": ttft_target and asdict(ttft_target),
             "gpus": best.gpus,
             **self._entry(best),
             "ranking": list(map(self._entry, self.ranking)),
@@ -70,20 +71,21 @@ class Plan:
         return json.dumps(fields, indent=2, allow_nan=False)
 
     def to_text(self) -> str:
-        best, profile = self.ranking[0], self.setup.profile
+        best, profile, metric = self.ranking[0], self.setup.profile, self.load.target_metric
         about = [
             ("Model", f"{self.setup.model} (simulated)"),
             ("Profile", f"{self.setup.profile_name}, {profile.tokens_per_pass} tokens a pass"),
             ("Load", f"{self.load.workload_name or self.load.trace}, {self.requests:,} requests a run"),
-            *([("Target", str(self.target))] if self.target else []),
+            *(("Target", str(target)) for target in self.targets),
             ("GPUs", f"{best.gpus}" + (", the fewest found" if self.question == "fewest GPUs" else "")),
-            ("Ranked by", "highest rate" if self.question == "highest rate" else self.load.target_metric),
+            ("Ranked by", "highest rate" if self.question == "highest rate" else metric),
         ]
-        rows = [["layout", "tau", "theta", "rate", "mean s", "p50 s", "p99 s", "verdict"]]
+        rows = [["layout", "tau", "theta", "rate", "mean s", "p50 s", "p99 s", f"TTFT {metric} s", "verdict"]]
         for result in self.ranking:
             settings = result.recipe.settings(result.gpus)
-            chosen = [str(settings.get(name, "-")) for name in _CHOSEN]
-            latencies = [f"{seconds:.2f}" for seconds in asdict(result.latency_s).values()]
+            chosen = [str(settings.get(name, "-") or "default") for name in _CHOSEN]
+            figures = *astuple(result.latency_s), getattr(result.ttft_s, metric)
+            latencies = [f"{seconds:.2f}" for seconds in figures]
             rows.append([*chosen, f"{result.rate:.4g}", *latencies, self._verdict(result)])
         notes = labelled([("Note", note) for note in self.notes])
         return "\n\n".join(filter(None, [labelled(about), tabulated(rows), notes, self.command(best)]))
@@ -91,7 +93,7 @@ class Plan:
     def _verdict(self, result: Result) -> str:
         if not result.keeps_up:
             return "overloaded"
-        return "keeps up" if self.target is None else "met" if result.meets else "missed"
+        return "keeps up" if not self.targets else "met" if result.meets else "missed"
 
     def _entry(self, result: Result) -> dict[str, Any]:
         return {
@@ -99,24 +101,28 @@ class Plan:
             **result.recipe.settings(result.gpus),
             "rate": result.rate,
             "latency_s": asdict(result.latency_s),
+            "ttft_s": asdict(result.ttft_s),
             "keeps_up": result.keeps_up,
-            "target_met": self.target and result.meets,
+            "target_met": result.meets if self.targets else None,
+            "untested_transfers": result.recipe.moves_kv,
             "command": self.command(result),
         }
 
 
-def make_plan(setup: Setup, load: LoadSettings, pool: Pool, log: Callable[[str], None]) -> Plan:
-    """`setup.settings.gpus` is how many there are, if that is known."""
+def make_plan(
+    setup: Setup, load: LoadSettings, pool: Pool, log: Callable[[str], None], colocated: bool = False
+) -> Plan:
+    """`setup.settings.gpus` is how many there are, if that is known. `colocated` rules out other layouts."""
     gpus, rate = setup.settings.gpus, load.rate
     if gpus is not None and gpus > MOST_GPUS:
         raise ConfigError(f"--gpus must be at most {MOST_GPUS} in a plan, not {gpus}")
     if rate == math.inf:
         raise ConfigError("--rate must be finite; for the highest rate, leave it out and give --gpus")
-    if load.latency_target is None and None in (gpus, rate):
-        raise ConfigError("give two or more of --gpus, --rate and --latency-target")
+    if not load.has_target and None in (gpus, rate):
+        raise ConfigError("give two or more of --gpus, --rate and a target (--latency-target, --ttft-target)")
     sample = TraceSample(load, setup.settings.max_model_len, setup.settings.kv_cache_tokens)
     setup = setup.but(gpus=None, max_model_len=sample.max_model_len)
-    search = Search(setup, sample, pool, log)
+    search = Search(setup, sample, pool, log, moves_kv=not colocated)
 
     question: Question
     if gpus is not None and rate is not None:
@@ -135,7 +141,24 @@ def make_plan(setup: Setup, load: LoadSettings, pool: Pool, log: Callable[[str],
         notes.append(f"{requests:,} requests are too few to show a steady state: raise --requests.")
     if not best.meets:
         notes.append("No setting tried is good enough. Leave out --gpus to find how many are needed.")
-    if best.gpus > SLICE and best.recipe.family != "colocated":
-        speed = setup.profile.link_bytes_per_s / 1e9
-        notes.append(f"KV is taken to move at {speed:g} GB/s, between hosts too; see --link-speed.")
+    if best.recipe.moves_kv:
+        notes += _transfer_notes(setup, ranking, question)
     return Plan(question, setup, replace(load, rate=rate), requests, ranking, notes)
+
+
+def _transfer_notes(setup: Setup, ranking: Sequence[Result], question: Question) -> list[str]:
+    """What the best layout assumes about moving KV, and what can be had without."""
+    speed, gpus = setup.profile.link_bytes_per_s / 1e9, ranking[0].gpus
+    safe = next(result for result in ranking if not result.recipe.moves_kv)
+    layout = safe.recipe.settings(gpus)["layout"]
+    if not safe.meets:
+        without = f"{layout} moves no KV, but is not good enough"
+    elif question == "highest rate":
+        without = f"{layout} moves no KV, and reaches {safe.rate:.4g} requests/s"
+    else:
+        without = f"{layout} moves no KV, and is good enough too"
+    return [
+        "This answer rests on untested transfers: Sangam has never moved KV between two GPUs.",
+        f"KV is taken to move at {speed:g} GB/s{', between hosts too' * (gpus > SLICE)}; see --link-speed.",
+        f"{without}. --colocated plans without transfers.",
+    ]

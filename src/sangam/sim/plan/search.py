@@ -1,12 +1,15 @@
 """Short runs on a few GPUs pick the finalists. Every figure of the answer is from a long run on all GPUs."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from fractions import Fraction
+from itertools import product, starmap
 
+from sangam.bench.report import targets_of
 from sangam.core.errors import ConfigError
-from sangam.sim.plan.recipes import OVERFLOW_THRESHOLDS, TOKEN_BUDGETS, Recipe
+from sangam.core.settings import TokenBudget
+from sangam.sim.plan.recipes import AUTO, OVERFLOW_THRESHOLDS, TOKEN_BUDGETS, Recipe
 from sangam.sim.plan.sample import SLICE, TraceSample
 from sangam.sim.plan.trials import Result, Trial, at_highest_rate, run
 from sangam.sim.pool import Pool
@@ -15,8 +18,7 @@ from sangam.sim.setup import Setup
 MOST_GPUS = 256
 
 _FIRST = Recipe("colocated", token_budget=2048)
-_FIRST_HYBRID_BUDGET = 1024
-_FINALISTS = 4
+_FINALISTS = 5
 _IDLE = 1e-3  # of the saturated rate
 _LIKE_MANY = 4  # what suits this many GPUs is taken to suit a few more as well
 
@@ -24,7 +26,11 @@ _LIKE_MANY = 4  # what suits this many GPUs is taken to suit a few more as well
 class Search:
     """Each method returns results best first."""
 
-    def __init__(self, setup: Setup, sample: TraceSample, pool: Pool, log: Callable[[str], None]) -> None:
+    def __init__(
+        self, setup: Setup, sample: TraceSample, pool: Pool, log: Callable[[str], None], moves_kv: bool
+    ) -> None:
+        """Without `moves_kv`, it tries only colocated layouts."""
+        self._moves_kv = moves_kv
         self._setup, self._sample, self._pool, self._log = setup, sample, pool, log
         self._metric = sample.settings.target_metric
         self._screened: dict[int, list[Recipe]] = {}
@@ -75,7 +81,7 @@ class Search:
         new = [recipe for recipe in recipes if (recipe, gpus, rate) not in self._confirmed]
         for result in self._pool.map(run, [Trial(self._setup, load, each, gpus, rate) for each in new]):
             self._confirmed[result.recipe, gpus, rate] = result
-            name = " ".join(map(str, result.recipe.settings(gpus).values()))
+            name = " ".join(str(value) for value in result.recipe.settings(gpus).values() if value)
             self._log(f"{name}, {len(load):,} requests: {result.latency_s}")
         return [self._confirmed[recipe, gpus, rate] for recipe in recipes]
 
@@ -86,7 +92,7 @@ class Search:
     def _rate_a_gpu(self, gpus: int) -> float:
         """Roughly the highest that meets the target."""
         saturated, few = self._saturated_rate(), min(gpus, SLICE)
-        idle = run(Trial(self._setup, self._sample.long(few), _FIRST, few, _IDLE * saturated))
+        idle = run(Trial(self._setup, self._sample.long(few), Recipe("colocated"), few, _IDLE * saturated))
         if not idle.meets:
             raise self._out_of_reach(idle)
         trial = Trial(self._setup, self._sample.short(few), _FIRST, few, 0.85 * few * saturated)
@@ -94,10 +100,14 @@ class Search:
         return min(found.rate / few, saturated) if found.meets else saturated / 2
 
     def _out_of_reach(self, idle: Result) -> ConfigError:
-        return ConfigError(
-            f"no plan meets --latency-target {self._sample.settings.latency_target:g}: even on an idle "
-            f"server the {self._metric} latency is {getattr(idle.latency_s, self._metric):.3g} s"
-        )
+        targets = zip(targets_of(self._sample.settings), (idle.latency_s, idle.ttft_s), strict=True)
+        for flag, (target, figures) in zip(("--latency-target", "--ttft-target"), targets, strict=True):
+            if target and not target.is_met_by(figures):
+                return ConfigError(
+                    f"no plan meets {flag} {target.seconds:g}: even on an idle server the "
+                    f"{target.metric} {target.what} is {getattr(figures, target.metric):.3g} s"
+                )
+        return ConfigError("no plan keeps up with these rows at any rate; try --arrivals poisson")
 
     def _finalists(self, gpus: int, rate: float, count: int = _FINALISTS) -> list[Recipe]:
         """The best of each family, and the best of the rest."""
@@ -105,17 +115,22 @@ class Search:
         if (kind := min(few, _LIKE_MANY)) not in self._screened:
             self._screened[kind] = self._screen(few, rate * few / gpus)
         recipes = list(dict.fromkeys(recipe.on(gpus) for recipe in self._screened[kind]))
-        leaders = {recipe.family: recipe for recipe in reversed(recipes)}.values()
-        rest = [recipe for recipe in recipes if recipe not in leaders]
+        leaders = _first_of_each(recipes, lambda recipe: recipe.family)
+        # Hybrids that differ only in τ are often nearly the same run, and would crowd out other splits.
+        unlike = _first_of_each(recipes, lambda one: replace(one, token_budget=0) if one.moves_kv else one)
+        rest = [recipe for recipe in unlike if recipe not in leaders]
         finalists = sorted([*leaders, *rest[: count - len(leaders)]], key=recipes.index)
-        if gpus >= 2 * SLICE:  # finer splits than the short runs could try
-            split = next(recipe for recipe in recipes if recipe.family != "colocated")
+        split = next((recipe for recipe in recipes if recipe.prefill_share), None)
+        if split and gpus >= 2 * SLICE:  # finer splits than the short runs could try
             shares = (split.prefill_share + Fraction(side, 2 * SLICE) for side in (-1, 1))
             finalists[1:1] = [replace(split, prefill_share=share).on(gpus) for share in shares]
         return list(dict.fromkeys(finalists))
 
     def _screen(self, gpus: int, rate: float) -> list[Recipe]:
-        """The split, then τ, then θ, each from the best so far."""
+        """Every split, and then τ and θ together on the two best.
+
+        Neither can be chosen before the other: τ matters only once θ sends prefills to colocated workers.
+        """
         load = self._sample.short(gpus)
         self._log(f"Screening settings on {gpus} GPUs at {rate:.3g}/s, with {len(load):,} requests a run")
         scores: dict[Recipe, float] = {}
@@ -123,23 +138,30 @@ class Search:
         def best_of(recipes: Iterable[Recipe]) -> list[Recipe]:
             whole = list(dict.fromkeys(recipe.on(gpus) for recipe in recipes))
             trials = [Trial(self._setup, load, each, gpus, rate) for each in whole if each not in scores]
-            for result in self._pool.map(run, trials):
-                is_tail = self._metric == "p99"
-                scores[result.recipe] = result.tail_s if is_tail else getattr(result.latency_s, self._metric)
+            scores.update((result.recipe, result.score) for result in self._pool.map(run, trials))
             return sorted(whole, key=scores.__getitem__)
 
-        best_of(replace(_FIRST, token_budget=budget) for budget in TOKEN_BUDGETS)
-        if gpus > 1:
-            shares = [Fraction(prefill, gpus) for prefill in range(1, gpus)]
-            splits = best_of(Recipe("hybrid", share, _FIRST_HYBRID_BUDGET) for share in shares)[:2]
-            best_of(replace(split, family="disaggregated") for split in splits)
-            for split in splits:
-                best = best_of(replace(split, token_budget=budget) for budget in TOKEN_BUDGETS[::2])[0]
-                best = best_of([best, split])[0]
-                best_of(replace(best, overflow_threshold=threshold) for threshold in OVERFLOW_THRESHOLDS)
+        budgets: list[TokenBudget] = [*reversed(TOKEN_BUDGETS), None, "auto" if gpus == 1 else None]
+        best_of(Recipe("colocated", token_budget=budget) for budget in budgets)
+        if gpus > 1 and self._moves_kv:
+            best_of([AUTO])
+            splits = product((Fraction(count, gpus) for count in range(1, gpus)), OVERFLOW_THRESHOLDS[1:3])
+            hybrids = best_of(Recipe("hybrid", share, overflow_threshold=theta) for share, theta in splits)
+            shares = list(dict.fromkeys(recipe.prefill_share for recipe in hybrids))[:2]
+            best_of(Recipe("disaggregated", share) for share in shares)
+            best_of(starmap(Recipe, product(["hybrid"], shares, TOKEN_BUDGETS[::2], OVERFLOW_THRESHOLDS)))
         # Settings that never came into play give the very same run. The first tried stands for them all.
-        distinct = {(recipe.family, score): recipe for recipe, score in reversed(scores.items())}
-        return sorted(distinct.values(), key=lambda recipe: (scores[recipe], recipe.family))
+        distinct = _first_of_each(scores, lambda recipe: (recipe.family, scores[recipe]))
+        return sorted(distinct, key=lambda recipe: (scores[recipe], recipe.moves_kv))
 
-    def _rank(self, result: Result) -> tuple[bool, float]:
-        return not result.keeps_up, getattr(result.latency_s, self._metric)
+    def _rank(self, result: Result) -> tuple[bool, float, float, bool]:
+        """By how far the targets are missed, and then by latency. A tie goes to a layout that moves no KV."""
+        latency_s = getattr(result.latency_s, self._metric)
+        return not result.keeps_up, max(result.strain, 1), latency_s, result.recipe.moves_kv
+
+
+def _first_of_each(recipes: Iterable[Recipe], kind_of: Callable[[Recipe], Hashable]) -> list[Recipe]:
+    firsts: dict[Hashable, Recipe] = {}
+    for recipe in recipes:
+        firsts.setdefault(kind_of(recipe), recipe)
+    return list(firsts.values())

@@ -8,6 +8,7 @@ import numpy as np
 from sangam.bench.load import Load
 from sangam.bench.outcome import Usage
 from sangam.bench.report import Latency, Report
+from sangam.bench.settings import LoadSettings
 from sangam.sim.plan.recipes import Recipe
 from sangam.sim.setup import Setup
 from sangam.sim.simulation import simulate
@@ -33,21 +34,38 @@ class Result:
     gpus: int
     rate: float
     latency_s: Latency
-    tail_s: float  # the mean of the slowest, which in a short run is steadier than p99
+    ttft_s: Latency
+    strain: float  # the largest ratio of a figure to its target; 0 without a target
+    score: float  # what short runs are compared by; lower is better
     requests_per_s: float
     keeps_up: bool
-    meets: bool  # keeps up, and within the target if there is one
+    meets: bool  # keeps up, and within any targets
 
 
 def run(trial: Trial) -> Result:
     report = simulate(trial.setup.but(**trial.recipe.settings(trial.gpus)), trial.load, trial.rate)
-    latencies = sorted(each.latency_s for each in report.outcomes if isinstance(each.result, Usage))
-    tail_s = float(np.mean(latencies[-math.ceil(_TAIL * len(latencies)) :]))
     one_burst = report.requests_per_s < trial.rate / 2  # most of the run came after the last arrival
     keeps_up = not (report.failed or one_burst or backlog_grows(report))
-    figures = report.latency_s, tail_s, report.requests_per_s
+    strain = max((getattr(figures, one.metric) / one.seconds for one, figures in report.targets), default=0.0)
+    figures = report.latency_s, report.ttft_s, strain, _score(report, trial.load.settings)
     meets = keeps_up and report.target_met is not False
-    return Result(trial.recipe, trial.gpus, trial.rate, *figures, keeps_up, meets)
+    return Result(trial.recipe, trial.gpus, trial.rate, *figures, report.requests_per_s, keeps_up, meets)
+
+
+def _score(report: Report, settings: LoadSettings) -> float:
+    """The strain, or else the latency. The mean of the slowest stands for p99, which a short run shakes."""
+    completed = [each for each in report.outcomes if isinstance(each.result, Usage)]
+
+    def figure(seconds: list[float], summary: Latency) -> float:
+        if settings.target_metric == "p99":
+            return float(np.mean(sorted(seconds)[-math.ceil(_TAIL * len(seconds)) :]))
+        return float(getattr(summary, settings.target_metric))
+
+    latency = figure([each.latency_s for each in completed], report.latency_s)
+    if settings.ttft_target is None:
+        return latency
+    ttft = figure([each.ttft_s or 0.0 for each in completed], report.ttft_s)
+    return max(ttft / settings.ttft_target, latency / (settings.latency_target or math.inf))
 
 
 def backlog_grows(report: Report) -> bool:
