@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from sangam.bench.load import Request
-from sangam.cli.profile.profiler import work_of
+from sangam.cli.profile.timing import work_of
 from sangam.core.messages import Passed, Started
 from sangam.core.request.passes import PassBuilder
 from sangam.core.scheduling.scheduler import Scheduler

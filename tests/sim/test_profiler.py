@@ -1,5 +1,6 @@
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,11 +8,13 @@ from click.testing import CliRunner
 from oracle_requests import FOLDERS
 
 from sangam.cli import sangam
-from sangam.cli.profile import profiler
+from sangam.cli.profile import timing
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
+from sangam.core.step import StepResult
 from sangam.engine.startup import load
 from sangam.models.checkpoint import open_checkpoint
+from sangam.sim.fit import MIN_SAMPLES
 from sangam.sim.profiles import read_profile
 
 
@@ -48,6 +51,36 @@ def test_a_profile_gathers_models_and_can_be_refitted(tmp_path):
     assert read_profile(path) == profile
 
 
+def test_a_profile_with_few_slots_serves_a_simulation_with_many(tmp_path):
+    path = tmp_path / "cpu.json"
+    flags = ("--device", "cpu", "--seconds", 0.1, "--max-model-len", 96, "--max-num-seqs", 1)
+    run("profile", FOLDERS["tiny-dream"], *flags, "-o", path)
+    assert json.loads(run("simulate", "--profile", path, "--requests", 3, "--json"))["completed"] == 3
+
+
+@pytest.mark.parametrize(("row_s", "most_s"), [(1e-5, 3.3), (2e-4, 3.6), (1e-2, 45)])
+def test_the_steps_are_sized_to_the_time_and_progress_is_shown(monkeypatch, row_s, most_s):
+    """By a clock that only the rows of a step advance. At the slowest, the fit's 20 steps need longer."""
+    settings = Settings(model=str(FOLDERS["tiny-dream"]), device="cpu", max_model_len=512, max_num_seqs=8)
+    checkpoint, now, lines = open_checkpoint(settings), [0.0], []
+    loaded = load(settings, checkpoint, checkpoint.spec.vocab_size)
+
+    def launch(step, after_kv):
+        passes = step.passes.values()
+        now[0] += row_s * sum(len(one.rows) for one in passes)
+        tokens = [-(index > 1) for one in passes for index in range(len(one.candidates))]
+        return SimpleNamespace(wait=lambda: StepResult(tokens))
+
+    monkeypatch.setattr(loaded.runner, "launch", launch)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    samples = timing.StepTimer(loaded, checkpoint).time_phases(3, lines.append)
+    assert 3 <= now[0] <= most_s
+    assert len(samples) >= MIN_SAMPLES
+    assert sum(" of 3 s: " in line for line in lines) >= 2
+    assert any("a fit needs 20 steps" in line for line in lines) == (most_s > 6)
+    assert any("raise --seconds" in line for line in lines) == (row_s > 1e-5)
+
+
 def test_the_gpu_path_marks_steps_that_were_scheduled_ahead(monkeypatch):
     class Event:
         def __init__(self, enable_timing):
@@ -65,11 +98,11 @@ def test_the_gpu_path_marks_steps_that_were_scheduled_ahead(monkeypatch):
     settings = Settings(device="cpu", max_model_len=64, max_num_seqs=3)
     checkpoint = open_checkpoint(settings)
     loaded = load(settings, checkpoint, checkpoint.spec.vocab_size)
-    clock = profiler._Clock(on_gpu=True)
+    clock = timing._Clock(on_gpu=True)
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(profiler, "_Clock", lambda _: clock)
+    monkeypatch.setattr(timing, "_Clock", lambda _: clock)
     began = time.perf_counter()
-    samples = profiler._time_phases(loaded, 0.3)
+    samples = timing.StepTimer(loaded, checkpoint).time_phases(0.3, print)
     assert {sample.scheduled_ahead for sample in samples} == {True, False}
     assert 0.1 < sum(sample.seconds for sample in samples) <= samples[-1].end_s < time.perf_counter() - began
 

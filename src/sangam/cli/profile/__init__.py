@@ -12,9 +12,10 @@ from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
 
 _SETTINGS = (
-    *("revision", "load_format", "device", "dtype", "quantization", "max_model_len", "max_num_seqs"),
-    *("gpu_memory_utilization", "kv_cache_tokens", "page_size", "enforce_eager"),
+    *("revision", "load_format", "attention", "device", "dtype", "quantization", "max_model_len"),
+    *("max_num_seqs", "gpu_memory_utilization", "kv_cache_tokens", "page_size", "enforce_eager"),
 )
+_POOR_FIT = 0.2
 
 
 @settings_options(_SETTINGS)
@@ -29,7 +30,13 @@ _SETTINGS = (
     help="The profile to write. Other models in it are kept.",
 )
 @click.option("--name", help="What --model will call it. By default from MODEL, such as llada-8b.")
-@click.option("--seconds", type=float, default=30.0, show_default=True, help="How long to time steps for.")
+@click.option(
+    "--seconds",
+    type=float,
+    default=30.0,
+    show_default=True,
+    help="How long to time steps for, after loading.",
+)
 @click.option(
     "--link-speed",
     type=float,
@@ -66,6 +73,8 @@ def profile(
             raise ConfigError(f"the profile {str(output)!r} holds no samples to fit")
     else:
         from sangam.bench.progress import to_stderr
+
+        to_stderr(f"loading {model!r}")
         from sangam.cli.profile.profiler import measure
 
         measured = measure(settings, seconds, link, to_stderr)
@@ -74,4 +83,6 @@ def profile(
     for key, each in fitted.items():
         error = statistics.median(map(abs, relative_errors(each.step, each.samples)))
         click.echo(f"{key!r}: {len(each.samples):,} steps, fitted with a median error of {error:.1%}")
+        if error > _POOR_FIT:
+            click.echo("That fit is poor. Profile again on an idle device, or with more --seconds.")
     click.echo(f"Wrote {output}")
