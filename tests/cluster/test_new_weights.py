@@ -149,12 +149,13 @@ def test_on_a_gpu_graphs_survive_updates_and_sleep(new, options):
             llm.sleep()
     tensors = {name: one.cuda() for name, one in tensors_of(new).items()}
     with LLM(LLADA, enable_sleep_mode=True, **options) as llm:
-        old, awake = scores(llm.generate(PROMPT, PARAMS)), torch.cuda.mem_get_info()[0]
+        old = scores(llm.generate(PROMPT, PARAMS))
         llm.sleep()
-        assert torch.cuda.mem_get_info()[0] > awake
         llm.wake_up()
         assert scores(llm.generate(PROMPT, PARAMS)) == old != expected
         llm.update_weights(tensors)
+        llm.sleep()
+        llm.wake_up()
         assert scores(llm.generate(PROMPT, PARAMS)) == pytest.approx(expected, abs=1e-4)
         llm.sleep(level=2)
         llm.wake_up()
@@ -165,10 +166,12 @@ def test_on_a_gpu_graphs_survive_updates_and_sleep(new, options):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the whole GPU: run it without -n")
 def test_waking_on_a_full_gpu_fails_and_can_be_tried_again():
     with LLM(LLADA, enable_sleep_mode=True, kv_cache_tokens=2**20) as llm:
-        old = scores(llm.generate(PROMPT, PARAMS))
+        old, awake = scores(llm.generate(PROMPT, PARAMS)), torch.cuda.mem_get_info()[0]
         llm.sleep()
+        assert torch.cuda.mem_get_info()[0] > awake
         trainer = torch.empty(torch.cuda.mem_get_info()[0] - 2**26, dtype=torch.uint8, device="cuda")
         with pytest.raises(RequestError, match="out of memory"):
             llm.wake_up()

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import torch
-from torch import Tensor
 
 from sangam.engine.driver import call
 
@@ -33,7 +32,7 @@ class _Segment:
     def __init__(self, size: int, device: int) -> None:
         self.address, self._size, self._device = c_uint64(), c_size_t(size), device
         self._mapped = False
-        self._saved: Tensor | None = None
+        self._copy = c_void_p()  # in the host's memory. Pinning that is slow, so it stays for the next sleep
         call("cuMemAddressReserve", byref(self.address), self._size, _ZERO, _ZERO, _ZERO)
 
     def take(self) -> None:
@@ -48,22 +47,24 @@ class _Segment:
             call("cuMemRelease", memory)  # the mapping keeps it alive
         access = (c_int * 3)(_ON_DEVICE, self._device, _READ_WRITE)
         call("cuMemSetAccess", self.address, self._size, access, c_size_t(1))
-        if self._saved is None:
-            call("cuMemsetD8_v2", self.address, ctypes.c_ubyte(0), self._size)
+        if self._copy:
+            call("cuMemcpyHtoD_v2", self.address, self._copy, self._size)
         else:
-            call("cuMemcpyHtoD_v2", self.address, c_void_p(self._saved.data_ptr()), self._size)
+            call("cuMemsetD8_v2", self.address, ctypes.c_ubyte(0), self._size)
         call("cuCtxSynchronize")  # torch's streams do not wait for the driver's default one
-        self._mapped, self._saved = True, None
+        self._mapped = True
 
     def give_back(self, save: bool) -> None:
-        if not save:
-            self._saved = None
+        if self._copy and not save:
+            call("cuMemFreeHost", self._copy)
+            self._copy = c_void_p()
         if not self._mapped:
             return
         call("cuCtxSynchronize")
         if save:
-            self._saved = torch.empty(self._size.value, dtype=torch.uint8)
-            call("cuMemcpyDtoH_v2", c_void_p(self._saved.data_ptr()), self.address, self._size)
+            if not self._copy:
+                call("cuMemAllocHost_v2", byref(self._copy), self._size)
+            call("cuMemcpyDtoH_v2", self._copy, self.address, self._size)
         call("cuMemUnmap", self.address, self._size)
         self._mapped = False
 
