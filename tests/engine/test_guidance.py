@@ -16,6 +16,7 @@ from plain_model import PlainModel
 from sangam.core.errors import RequestError
 from sangam.core.request.decoding import Decoding, Scoring
 from sangam.core.request.state import MASKED
+from sangam.core.scheduling import capacity
 from sangam.prepare.scoring import LikelihoodParams, prepare_scoring
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "data" / "guidance" / "golden.json").read_text())
@@ -87,6 +88,26 @@ def test_the_twin_is_the_same_request_with_a_masked_prompt(name, fields, device)
     scaled = [(prompt, replace(decoding, cfg_scale=scale)) for scale in (-1, 1e-12, 0)]
     twin, barely, own, masked = engine.run([*scaled, ([engine.spec.mask_id] * len(prompt), scaled[2][1])])
     assert trace(twin) == trace(masked) != trace(own) == trace(barely)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [(FOLDERS["tiny-llada"], {"cache": cache, "steps": 18}) for cache in ("prefix", "dual")]
+    + [("sdar", {"steps": 18})],
+    ids=lambda value: str(value)[-22:],
+)
+def test_it_may_fill_the_context_whatever_the_budget(name, fields, monkeypatch):
+    monkeypatch.setattr(capacity, "WIDEST_CAUSAL_PASS", 128)
+    tight = MethodEngine(name, overlap=True, page_size=16, token_budget=32, max_num_seqs=3)
+    roomy = MethodEngine(name, token_budget=4096)
+    assert tight.loaded.capacity.guided_length == 320
+    fields = fields | {"cfg_scale": 1, "ignore_eos": True, "block_length": 32}
+    requests = [
+        tight.request(TEXT[:32], gen_length=288, **fields),
+        tight.request(TEXT, max_tokens=9, **fields),
+    ]
+    requests.append(tight.request((TEXT * 3)[:288], gen_length=32, **fields))
+    assert list(map(trace, tight.run(requests))) == list(map(trace, roomy.run(requests)))
 
 
 def test_the_twin_masks_the_given_text_of_an_infill():

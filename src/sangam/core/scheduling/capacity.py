@@ -82,8 +82,8 @@ class Capacity:
     @property
     def guided_length(self) -> int:
         """`max_length` for a request with guidance, which needs twice the pages and twice the rows."""
-        rows = min(self.decode_rows, self.step_rows)
-        return min(self.max_length, self.pages // 2 * self.page_size, rows // 2)
+        length = min(self.max_length, self.pages // 2 * self.page_size)
+        return length if self.step_rows >= 2 * self.prefill_rows else min(length, self.step_rows // 2)
 
     def pages_for(self, tokens: int, copies: int = 1) -> int:
         return -(-tokens // self.page_size) * copies
@@ -130,7 +130,7 @@ class FreeCapacity:
 
     def fits_in_steps(self, footprint: Footprint) -> bool:
         """Whether there is a slot for it, and rows for its decodes."""
-        return self.slots > 0 and (footprint.grows or footprint.decode_rows <= self.decode_rows)
+        return self.slots > 0 and (footprint.grows or self._rows_of(footprint) <= self.decode_rows)
 
     def take(self, footprint: Footprint) -> None:
         self._add(footprint, -1)
@@ -153,9 +153,13 @@ class FreeCapacity:
     def _add(self, footprint: Footprint, sign: int) -> None:
         self.tokens += sign * self._tokens_of(footprint)
         self.slots += sign
-        self.decode_rows += sign * footprint.decode_rows
+        self.decode_rows += sign * self._rows_of(footprint)
         if self.capacity.sliding:
             self.window_pages += sign * self._window_share(footprint)
+
+    def _rows_of(self, footprint: Footprint) -> int:
+        """With its twin, a decode may be wider than all decodes together should be. It then runs alone."""
+        return min(footprint.decode_rows, self.capacity.decode_rows)
 
     def _tokens_of(self, footprint: Footprint) -> int:
         return self.capacity.pages_for(footprint.tokens, footprint.copies) * self.capacity.page_size
