@@ -234,6 +234,17 @@ def test_the_log_has_the_numbers_of_usage_and_no_text(hybrid, files):
     }
 
 
+def test_a_likelihood_is_logged(hybrid, files):
+    body = {"prompt": [1, 2, 3], "continuation": [4, 5], "masked": [0]}
+    responses = [hybrid.client.post("/v1/likelihood", json=body | more) for more in ({}, {"samples": 0})]
+    records = [logged(files, response.headers["x-request-id"]) for response in responses]
+    names = "route", "status", "param", "prompt_tokens", "completion_tokens", "forward_passes"
+    assert [[record[name] for name in names] for record in records] == [
+        ["/v1/likelihood", 200, None, 5, 0, 1],
+        ["/v1/likelihood", 400, "samples", None, 0, 0],
+    ]
+
+
 def test_a_refusal_is_logged_without_what_it_quotes(hybrid, files):
     response = hybrid.client.post(COMPLETIONS, json={"prompt": "private", "model": "private"})
     assert "private" in response.text

@@ -108,7 +108,8 @@ class _Routes:
 
     async def likelihood(self, request: Request) -> Response:
         scoring = likelihood(self._llm, self._model_name, await self._read(request))
-        return JsonResponse(await unless_disconnected(request.receive, scoring))
+        request.state.scored = scored = await unless_disconnected(request.receive, scoring)  # for middleware
+        return JsonResponse(scored)
 
     async def models(self, request: Request) -> Response:
         return JsonResponse({"object": "list", "data": list(map(self._model_entry, self._names))})

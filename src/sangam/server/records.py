@@ -1,4 +1,4 @@
-"""One generation request in numbers: a line of the request log. It never holds a prompt or a reply."""
+"""One request in numbers: a line of the request log. It never holds a prompt or a reply."""
 
 import re
 
@@ -7,6 +7,7 @@ import msgspec
 from sangam.core.timing import Timings
 from sangam.protocol.answer import BaseAnswer
 from sangam.protocol.errors import describe
+from sangam.protocol.likelihood import LikelihoodResponse
 
 FORMAT_VERSION = 1
 CLIENT_LEFT = 499  # nginx's code
@@ -45,6 +46,13 @@ class Record(msgspec.Struct, kw_only=True):
         param = body["error"]["param"]
         self.status, self.code = status, body["error"]["code"]
         self.param = param if param and _FIELD_PATH.fullmatch(param) else None
+
+    def add_scored(self, scored: LikelihoodResponse) -> None:
+        """The model only reads the continuation, so its tokens count as the prompt's."""
+        usage = scored["usage"]
+        self.stream, self.prompts, self.prompt_tokens = False, 1, usage["total_tokens"]
+        self.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        self.forward_passes = usage["forward_passes"]
 
     def add(self, answer: BaseAnswer, arrived: float) -> None:
         """Take in an answer that has ended. `arrived` is by the monotonic clock."""

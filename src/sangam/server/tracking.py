@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sangam.cluster.spool import Spool
 from sangam.protocol.answering import FORMATS
 from sangam.protocol.errors import is_anthropic
+from sangam.protocol.likelihood import LIKELIHOOD
 from sangam.server.metrics import Metrics
 from sangam.server.records import CLIENT_LEFT, Record
 from sangam.server.transport import route_of
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _SANE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:/+=@-]{0,127}")
 # W3C Trace Context: version, trace, parent and flags. Version ff, and ids of zeros, are invalid.
 _TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+_RECORDED = frozenset((*FORMATS, LIKELIHOOD))
 _USUAL_STATUSES = (200, 400, 429, CLIENT_LEFT, 500, 503, 504)
 
 _encode = msgspec.json.Encoder().encode
@@ -35,7 +37,7 @@ class TrackRequests:
         self._routes = frozenset(routes)
         self._metrics = metrics
         self._log = log
-        for route in FORMATS:
+        for route in _RECORDED:
             for status in _USUAL_STATUSES:
                 metrics.expect(route, status)
 
@@ -64,10 +66,12 @@ class TrackRequests:
             cause = state.pop("error", None)  # its traceback would keep the request's body in memory
             if refusal := state.get("refusal"):
                 status = refusal.status
-            if route in FORMATS and scope["method"] == "POST":
+            if route in _RECORDED and scope["method"] == "POST":
                 record = Record(id=request_id, time=unix_time, route=route, status=status, latency_s=latency)
                 if answer := state.get("answer"):
                     record.add(answer, arrived)
+                elif scored := state.get("scored"):
+                    record.add_scored(scored)
                 if refusal:
                     record.code = refusal.code
                 elif cause:
