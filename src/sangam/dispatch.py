@@ -10,6 +10,7 @@ from sangam.cluster.cluster import Ticket
 from sangam.cluster.generation import Generation
 from sangam.core.errors import OverloadedError, RequestError, RequestTimeoutError
 from sangam.core.request.decoding import Decoding
+from sangam.core.request.state import RequestState
 from sangam.core.routing.rounds import Siblings
 from sangam.core.settings import Settings
 from sangam.likelihood import Scorer
@@ -104,6 +105,12 @@ class Dispatcher:
 
     def _generate(self, prepared: PreparedChoice, ticket: Ticket) -> Generation:
         prompt, decoding, params = prepared.prompt_ids, prepared.decoding, prepared.params
+        if not decoding.max_tokens:  # only the echo is wanted
+            self.scorer.require_room()
+            generation = Generation(RequestState.begin(prompt, decoding), cancel=lambda: None)
+            generation.state.finish_reason = "length"
+            generation.end(None)
+            return generation
         paced, drafts = not params.stop, bool(params.diffusing)  # a stop string seen late wastes passes
         return self._model.cluster.submit(prompt, decoding, ticket, drafts=drafts, paced=paced)
 

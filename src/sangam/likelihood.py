@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, cast
@@ -60,23 +60,16 @@ class Scorer:
         self._share = asyncio.Semaphore(max(settings.max_pending // 2, 1))
         self._admitted = 0
 
-    async def score(self, prompt: object, continuation: object, params: LikelihoodParams) -> Likelihood:
-        """Score one text, for a caller who would rather be refused than wait for room in the queue."""
+    def require_room(self) -> None:
         waiting = max(self._admitted, cast(int, self._cluster.status()["pending"]))
         if waiting >= self._max_pending:
             raise OverloadedError(f"{waiting} requests are already waiting (--max-pending)")
-        self._admitted += 1
-        try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                return await self._likelihood(await self._prepare(prompt, continuation, params))
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise RequestTimeoutError(
-                f"the request took more than {self._timeout:g} s (--request-timeout)"
-            ) from None
-        finally:
-            self._admitted -= 1
+
+    async def score(self, prompt: object, continuation: object, params: LikelihoodParams) -> Likelihood:
+        """Score one text, for a caller who would rather be refused than wait for room in the queue."""
+        self.require_room()
+        async with self._as_request():
+            return await self._likelihood(await self._prepare(prompt, continuation, params))
 
     async def score_each(self, prompts: object, continuations: object, options: dict[str, Any]) -> Any:
         """`AsyncLLM.likelihood`. Every text is checked before any is scored."""
@@ -112,11 +105,30 @@ class Scorer:
         given = choice.params
         params = LikelihoodParams(model=given.model, priority=given.priority, cache_salt=given.cache_salt)
         text = prepare_scoring([first], rest, params, self._limits, given.logprobs or 0)
-        return await self._token_scores(text, _Cost())
+        async with nullcontext() if choice.decoding.max_tokens else self._as_request():
+            return await self._token_scores(text, _Cost())
+
+    @asynccontextmanager
+    async def _as_request(self) -> AsyncIterator[None]:
+        """Counts towards --max-pending and has a --request-timeout, as a generation does by itself."""
+        self._admitted += 1
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise RequestTimeoutError(
+                f"the request took more than {self._timeout:g} s (--request-timeout)"
+            ) from None
+        finally:
+            self._admitted -= 1
 
     async def _prepare(self, prompt: object, continuation: object, params: LikelihoodParams) -> ScoredText:
-        ids = await encode_pair(self._encoder, prompt, continuation, self._limits.max_length)
-        return prepare_scoring(*ids, params.with_defaults(self._defaults), self._limits)
+        params = params.with_defaults(self._defaults)
+        adds_start = params.add_special_tokens is not False
+        ids = await encode_pair(self._encoder, prompt, continuation, self._limits.max_length, adds_start)
+        return prepare_scoring(*ids, params, self._limits)
 
     async def _likelihood(self, text: ScoredText) -> Likelihood:
         usage, length = _Cost(), len(text.continuation)

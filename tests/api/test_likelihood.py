@@ -72,7 +72,7 @@ def test_scores_and_guidance_through_hand_offs_a_small_pool_and_the_death_of_eve
 def test_a_causal_model_scores_the_prompt_that_it_echoes(tmp_path):
     text, folder = "Once upon a time, Mia ran.", write_tiny(tmp_path, "llama")
     body = {"prompt": text, "echo": True, "logprobs": 2, "max_tokens": 2, "return_token_ids": True}
-    with Server(folder, "--dtype", "float32", "--ignore-eos") as server:
+    with Server(folder, "--dtype", "float32", "--ignore-eos", "--max-model-len", 64) as server:
         [choice] = server.client.post("/v1/completions", json=body).json()["choices"]
         prompt, scores = choice["prompt_token_ids"], choice["logprobs"]
         ids = prompt + choice["token_ids"]
@@ -91,6 +91,27 @@ def test_a_causal_model_scores_the_prompt_that_it_echoes(tmp_path):
         reply = score(server, prompt=ids[:3], continuation=ids[3:])
         assert reply["token_logprobs"] == pytest.approx(own[2:], abs=1e-3)
 
+        whole_context = (ids * 64)[:64]
+        body |= {"prompt": [ids, whole_context, ids[:1]], "max_tokens": 0}
+        reply = server.client.post("/v1/completions", json=body).json()
+        alone, longest, shortest = (choice["logprobs"]["token_logprobs"] for choice in reply["choices"])
+        assert (alone[1:], len(longest), shortest) == (pytest.approx(own, abs=1e-3), 64, [None])
+        assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (0, "length")
+        refusal = server.client.post("/v1/completions", json=body | {"prompt": [*whole_context, 1]})
+        assert refusal.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_no_tokens_give_the_echo_alone(demo):
+    body = {"prompt": STORY["prompt"], "echo": True, "max_tokens": 0}
+    reply = demo.client.post("/v1/completions", json=body | {"n": 2}).json()
+    assert [choice["text"] for choice in reply["choices"]] == [STORY["prompt"]] * 2
+    assert reply["usage"]["forward_passes"] == 0
+    stream = demo.client.post("/v1/completions", json=body | {"stream": True})
+    [event] = [json.loads(data)["choices"][0] for data in stream.text.split("data: ")[1:-1]]
+    assert (event["text"], event["finish_reason"]) == (STORY["prompt"], "length")
+    for fields, words in (({"logprobs": 0}, "/v1/likelihood"), ({"echo": False}, "`max_tokens` must be")):
+        assert words in demo.client.post("/v1/completions", json=body | fields).json()["error"]["message"]
+
 
 def test_a_seed_fixes_the_estimate(demo):
     first, again, other = (score(demo, **STORY, samples=8, seed=seed)["logprob"] for seed in (1, 1, 2))
@@ -108,6 +129,10 @@ def test_text_is_scored_as_its_tokens_wherever_the_space_is(demo):
     for text in (STORY, {"prompt": STORY["prompt"] + " ", "continuation": STORY["continuation"][1:]}):
         assert score(demo, **text, masked=[0, 2]) == expected
     assert score(demo, prompt="", continuation="Mia", samples=1)["usage"]["prompt_tokens"] == 1
+    bare = demo.client.post("/tokenize", json={"prompt": STORY["prompt"], "add_special_tokens": False}).json()
+    assert (
+        score(demo, **STORY, samples=1, add_special_tokens=False)["usage"]["prompt_tokens"] == bare["count"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,9 @@ def resolve(
     open_ended = grows or limits.causal_block is not None  # the model never sees the canvas's length
     if open_ended:
         max_tokens = _open_max_tokens(params, max_tokens, max_length, most_scored)
-    if limits.causal_block is not None and 2 * block > WIDEST_CAUSAL_PASS:
-        max_length = min(max_length, WIDEST_CAUSAL_PASS)  # a pass runs up to two blocks, and cannot be cut
+    widest = WIDEST_CAUSAL_PASS // (2 if params.cfg_scale else 1)
+    if limits.causal_block is not None and 2 * block > widest:
+        max_length = min(max_length, widest)  # a pass runs up to two blocks, and cannot be cut
     room = max_length - prompt_length - len(suffix)
     if infill:
         gaps = [offset for offset, token in enumerate(infill) if token == MASKED]
@@ -140,6 +141,18 @@ def resolve(
     return [
         Decoding(**values, seed=(seed + choice * _SEED_STRIDE) % 2**64) for choice in range(params.n or 1)
     ]
+
+
+def resolve_echo(params: SamplingParams, prompt_length: int, limits: Limits) -> list[Decoding]:
+    """`resolve`, for replies of no tokens. No worker runs these, and the prompt may fill the context."""
+    if prompt_length > limits.max_length:
+        raise RequestError(
+            f"the request is too long: a prompt of {prompt_length} tokens exceeds the maximum context "
+            f"length of {limits.max_length} tokens; shorten the prompt",
+            "prompt",
+            "context_length_exceeded",
+        )
+    return [replace(one, max_tokens=0) for one in resolve(params, min(prompt_length, 1), limits)]
 
 
 def longest(cfg_scale: float | None, limits: Limits) -> int:

@@ -13,7 +13,7 @@ from sangam.prepare.blame import compilable
 from sangam.prepare.chats import turns_of, with_effort
 from sangam.prepare.compile_queue import CompileQueue, source_key
 from sangam.prepare.constraints import ReplyGrammar, build_grammar, take_constraint
-from sangam.prepare.decoding import Limits, resolve
+from sangam.prepare.decoding import Limits, resolve, resolve_echo
 from sangam.prepare.defaults import Defaults
 from sangam.prepare.gap import Gap, bounded, gaps_of
 from sangam.prepare.prompts import MAX_DECODED_BYTES, PromptEncoder
@@ -105,6 +105,12 @@ class Preparer:
             suffix = gap.suffix_ids if gap else suffix
             start = token_ids.index(MASKED) if request.form == "infill" else len(token_ids)
             prompt, infill = token_ids[:start], token_ids[start:]
+            if request.dry and not gap:
+                decodings = resolve_echo(params, start, self._limits)
+            else:
+                decodings = resolve(
+                    params, start, self._limits, request.form, suffix=suffix, infill=infill, most_scored=most
+                )
             choices += [
                 PreparedChoice(
                     prompt,
@@ -116,9 +122,7 @@ class Preparer:
                     reasoning,
                     gap,
                 )
-                for decoding in resolve(
-                    params, start, self._limits, request.form, suffix=suffix, infill=infill, most_scored=most
-                )
+                for decoding in decodings
             ]
         return choices
 

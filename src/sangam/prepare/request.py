@@ -20,7 +20,7 @@ class GenerationRequest:
     stream: bool = False
     encoded: bool = False  # `prompt` is instead a list of what `PromptEncoder` made
     names: dict[str, str] = field(default_factory=dict)  # the client's name for a field, for use in errors
-    dry: bool = False  # with `choose_length`: it asks for no tokens at all
+    dry: bool = False  # with `choose_length` or `echo`: it asks for no tokens at all
 
 
 @dataclass(frozen=True, slots=True)

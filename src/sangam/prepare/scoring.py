@@ -8,7 +8,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StrictBool
 
 from sangam.core.errors import RequestError
 from sangam.core.request.decoding import Decoding, Scoring
@@ -42,6 +42,9 @@ class LikelihoodParams:
     block_length: Int | None = optional("A block-causal model's blocks, if not its own.", ge=1, le=_PASS_ROWS)
     priority: Int | None = optional("Lower goes first; 0 by default.", ge=-(2**63), le=2**63 - 1)
     cache_salt: str | None = optional("Share cached prefixes only with this salt's requests.", max_length=256)
+    add_special_tokens: StrictBool | None = optional(
+        "Give a prompt of text its start token; true by default."
+    )
 
     def with_defaults(self, defaults: SamplingParams) -> "LikelihoodParams":
         own = {name: getattr(self, name) for name in LikelihoodParams.__dataclass_fields__}
@@ -110,7 +113,7 @@ class ScoredText:
 
 
 async def encode_pair(
-    encoder: PromptEncoder, prompt: object, continuation: object, max_tokens: int
+    encoder: PromptEncoder, prompt: object, continuation: object, max_tokens: int, adds_start: bool
 ) -> tuple[list[int], list[int]]:
     """Two texts are encoded as one. Spaces and any token across the boundary go to the continuation."""
     if isinstance(prompt, str) and isinstance(continuation, str) and continuation:
@@ -127,7 +130,8 @@ async def encode_pair(
         else:
             [rest] = await encoder.encode([continuation], max_tokens, "continuation")
     if isinstance(prompt, str):
-        first = encoder.missing_special_tokens(first)[0] + first or encoder.start_of_text()
+        start = encoder.missing_special_tokens(first)[0] if adds_start else []
+        first = start + first or encoder.start_of_text()
     return first, rest
 
 

@@ -1,20 +1,27 @@
 """OpenAI's completions, and our `infill`."""
 
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sangam.core.errors import RequestError
 from sangam.core.request.decoding import TokenScore
+from sangam.params import NO_LIMIT
 from sangam.prepare.prompts import split_prompts
 from sangam.prepare.request import GenerationRequest, PreparedChoice
 from sangam.protocol.answer import Answer, BaseChoice, GenerationBody, ResponseBody
 from sangam.protocol.logprobs import Offsets, Speller
 from sangam.replies import Reply
-from sangam.validation.checked import checked, optional
+from sangam.validation.checked import Int, checked, checked_as, expecting, optional
 from sangam.validation.prompts import InfillParts
+
+_MaxTokensOrZero = Annotated[
+    int,
+    checked_as(Annotated[Int, Field(ge=NO_LIMIT, le=2**63 - 1)]),
+    expecting("a whole number from 1, or -1 for no limit"),
+]
 
 
 @checked
@@ -29,6 +36,10 @@ class CompletionBody(GenerationBody):
         "In place of prompt: texts and the lengths of gaps."
     )
 
+    max_tokens: _MaxTokensOrZero | None = optional(
+        "Most tokens to return. By default or at -1, the whole canvas or context. With echo, it may be 0."
+    )
+
     def request(self) -> GenerationRequest:
         if self.infill is not None:
             if self.prompt not in (None, ""):  # OpenAI's clients insist on some `prompt`
@@ -38,7 +49,10 @@ class CompletionBody(GenerationBody):
             raise RequestError(
                 "`prompt` is required" if self.prompt is None else "the prompt is empty", "prompt"
             )
-        return GenerationRequest("prompt", split_prompts(self.prompt), self.given(), bool(self.stream))
+        fields, dry = self.given(), False
+        if self.max_tokens == 0 and self.echo:  # without it, `SamplingParams` refuses a 0
+            fields["max_tokens"], dry = 1, self.max_completion_tokens is None
+        return GenerationRequest("prompt", split_prompts(self.prompt), fields, bool(self.stream), dry=dry)
 
 
 class _CompletionScores(TypedDict):
