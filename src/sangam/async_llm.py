@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import fields
+from hashlib import sha256
 from typing import Any, Self, cast, overload
 
 from sangam.cluster.activity import Activity
@@ -194,7 +195,13 @@ class AsyncLLM:
         """The queue and the workers, as `GET /cluster` gives them."""
         if self._loaded is None:
             return {"pending": 0, "active": 0, "workers": []}
-        return (self._dispatcher or self._loaded.cluster).status()
+        cluster = self._loaded.cluster
+        if self._dispatcher is None or cluster.required.first is None:
+            return cluster.status()
+        ledger, defaults = cluster.admin.ledger, (self.defaults.given(), self._max_default_gen_length)
+        served = cluster.digest, cluster.required.first.fingerprint, ledger.stamp, defaults
+        fingerprint = sha256(repr(served).encode()).hexdigest()[:32]
+        return self._dispatcher.status() | {"weight_version": ledger.version, "fingerprint": fingerprint}
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: ParamsForEach = None) -> list[Reply]:
         """Continue raw prompts, of text or token ids. `params` is one for all, or one for each."""
@@ -236,7 +243,7 @@ class AsyncLLM:
         """Score a continuation after a prompt, each as text or token ids. A list of either gives a list.
 
         `options` are as over HTTP: `samples`, `masked` (one list, or one for each), `cfg_scale`, `seed`,
-        `block_length`, `model`, `priority` and `cache_salt`.
+        `block_length`, `model`, `priority`, `cache_salt` and `add_special_tokens`.
         """
         return await self.scorer.score_each(prompt, continuation, options)
 

@@ -61,6 +61,7 @@ def test_llm_takes_tensors_a_folder_and_sleep(fresh, new):
     assert llm.update_weights(new, "best") == "best"
     llm.wake_up()
     assert scores(llm.generate(PROMPT, PARAMS)) == llm.expected
+    assert [llm.update_weights(new, version) for version in (5, None, None)] == ["5", "6", "7"]
 
 
 async def until(condition):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from clusters import TOKEN, joined_worker, signal_worker, stream_trace, wait_for_replacement, workers
 from engines import oracle_cases
-from servers import SANGAM, TINY_LLADA, Server, environment, free_port, wait_until
+from servers import PATIENCE_S, SANGAM, TINY_LLADA, Server, environment, free_port, wait_until
 
 from sangam import LLM, ConfigError, SamplingParams
 
@@ -146,7 +146,9 @@ def test_a_sampler_and_its_trajectory_outlive_a_death_and_reach_later_workers(se
         while victims:
             signal_worker(server, victims.pop(), signal.SIGKILL)
 
-    with joined_worker(server.address, "--role", "decode", "--kv-cache-tokens", 4096):
+    with joined_worker(
+        server.address, "--role", "decode", "--kv-cache-tokens", 4096, "--sampler-file", SAMPLERS
+    ):
         assert list(events_of(server, body, kill_it_once))[-1]["trajectory"] == expected
         wait_for_replacement(server, victim, 3)
         unseen = {str(worker["pid"]) for worker in workers(server, role="decode")}
@@ -161,6 +163,14 @@ def test_a_sampler_and_its_trajectory_outlive_a_death_and_reach_later_workers(se
             return not unseen
 
         wait_until(all_have_sampled, "the restarted and the joined worker to run a sampler")
+
+
+def test_a_joining_worker_runs_only_a_sampler_file_of_its_own(server, tmp_path):
+    (other := tmp_path / "other.py").write_text(SAMPLERS.read_text() + "raise SystemExit\n")
+    for flags, words in (((), "give this worker a copy"), (("--sampler-file", other), "differs from")):
+        with joined_worker(server.address, *flags) as worker:
+            assert worker.wait(PATIENCE_S) == 1
+            assert words in worker.log()
 
 
 def test_a_batch_file_on_two_ranks_gives_what_the_server_does(server, tmp_path):

@@ -28,6 +28,7 @@ _SETTINGS = {item.name: item for item in fields(Settings)}
 @click.option("--device", help="auto, cpu, cuda or cuda:N. Under Slurm, N is by default SLURM_LOCALID.")
 @click.option("--model", help="Where this host has the server's model. By default, where the server has it.")
 @click.option("--tokenizer", help="Likewise, where this host has the server's tokenizer.")
+@click.option("--sampler-file", metavar="FILE", help="This host's copy of the server's, if that has one.")
 @click.option(
     "--dtype", type=click.Choice(get_args(_SETTINGS["dtype"].type)), help="By default, the server's."
 )

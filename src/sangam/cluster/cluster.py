@@ -23,7 +23,7 @@ from sangam.cluster.stalls import TransferWatch
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.weights.admin import Admin
 from sangam.cluster.weights.messages import ChoreDone
-from sangam.cluster.welcome import make_welcome
+from sangam.cluster.welcome import digest_of, make_welcome
 from sangam.cluster.wire import is_wildcard
 from sangam.core.errors import (
     ConfigError,
@@ -78,6 +78,7 @@ class Cluster:
         self._checkpoint = checkpoint
         self._token = (settings.cluster_token or "").strip() or secrets.token_hex(16)
         welcome = make_welcome(settings, checkpoint, vocabulary)
+        self.digest = digest_of(welcome, checkpoint)
         self._members = Members(self._token, welcome, self._receive, self._bury, self._task_ended)
         self.admin = Admin(settings, checkpoint.spec, self._members, self)
         self.broken = asyncio.Event()  # one of its own tasks has died, so it serves no more

@@ -38,6 +38,7 @@ class WorkerOptions:
     threads: int | None = None
     model: str | None = None
     tokenizer: str | None = None
+    sampler_file: str | None = None
     dtype: str | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float | None = None

@@ -6,6 +6,7 @@ So a worker that starts later is not misled by a branch or a link that has moved
 import os
 import tokenize
 from dataclasses import fields, replace
+from hashlib import sha256
 
 from sangam.cluster.messages import Welcome
 from sangam.core.errors import ConfigError
@@ -24,6 +25,7 @@ from sangam.models.lora.adapter import Adapter, read_adapter
 from sangam.models.lora.draft import find_draft
 from sangam.models.lora.sources import AdapterSource, find_adapter, holds_adapter, holds_base
 from sangam.models.spec import ModelSpec
+from sangam.models.updates import stamp_of
 from sangam.text.vocabulary import Vocabulary, load_vocabulary
 
 
@@ -54,6 +56,22 @@ def make_welcome(settings: Settings, checkpoint: Checkpoint, vocabulary: Vocabul
         draft_digest=checkpoint.draft.source.digest if checkpoint.draft else None,
         sampler_source=None if settings.sampler_file is None else _read_samplers(settings.sampler_file),
     )
+
+
+def digest_of(welcome: Welcome, checkpoint: Checkpoint) -> str:
+    """A hash of the server's flags, and of the files that it starts from."""
+    files = None if welcome.settings.load_format == "dummy" else checkpoint.commit or stamp_of(checkpoint)
+    return sha256(repr((welcome, checkpoint.loop_defaults, files)).encode()).hexdigest()
+
+
+def check_samplers(welcome: Welcome, own_file: str | None) -> None:
+    """A worker that joins by hand runs only code that it has itself, since anyone may be at that address."""
+    if own_file is None and welcome.sampler_source is not None:
+        raise ConfigError("the server has a --sampler-file: give this worker a copy of it, by the same flag")
+    if own_file is not None and welcome.sampler_source is None:
+        raise ConfigError("--sampler-file: the server has none")
+    if own_file is not None and _read_samplers(own_file) != welcome.sampler_source:
+        raise ConfigError(f"--sampler-file {own_file} differs from the one that the server started with")
 
 
 def _read_samplers(path: str) -> str:

@@ -35,7 +35,7 @@ from sangam.cluster.rank import Rank, RankSetup, import_torch
 from sangam.cluster.ranks import Ranks
 from sangam.cluster.uplink import Uplink
 from sangam.cluster.weights.messages import Chore
-from sangam.cluster.welcome import open_served_checkpoint
+from sangam.cluster.welcome import check_samplers, open_served_checkpoint
 from sangam.core.errors import ConfigError
 from sangam.core.messages import Command, Report, Stepped
 from sangam.core.request.methods.choice import Methods
@@ -50,6 +50,8 @@ class Worker:
     def __init__(self, options: WorkerOptions, token: str, uplink: Uplink) -> None:
         self._uplink = uplink
         self._joined_by_hand = options.launch is None
+        if self._joined_by_hand:
+            check_samplers(uplink.welcome, options.sampler_file)
         settings = _own_settings(uplink.welcome.settings, options)
         self._ranks = ranks = Ranks(
             settings.tensor_parallel_size, settings.worker_timeout, lambda one: uplink.send([one]), self._fail
@@ -61,7 +63,8 @@ class Worker:
         from sangam.engine.samplers import load_samplers
 
         source = uplink.welcome.sampler_source  # only this rank samples
-        samplers = {} if source is None else load_samplers(str(settings.sampler_file), source)
+        path = options.sampler_file or str(settings.sampler_file)
+        samplers = {} if source is None else load_samplers(path, source)
 
         if not options.rank_devices:
             on_gpu = settings.device != "cpu" and torch.cuda.is_available()

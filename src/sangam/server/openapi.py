@@ -1,7 +1,7 @@
 """The OpenAPI description of the routes, made from the models that check requests and describe responses."""
 
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import WithDefaultSchema
@@ -59,6 +59,8 @@ class _ClusterStatus(TypedDict):
     active: int
     workers: list[_WorkerStatus]
     kv_links: list[_LinkStatus]
+    weight_version: NotRequired[str]  # these two once it has started
+    fingerprint: NotRequired[str]
 
 
 @functools.cache
