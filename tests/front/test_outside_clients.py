@@ -1,4 +1,4 @@
-"""The requests that lm-eval 0.4.13 and guidellm 0.8.1 send, which are too large to install for a test."""
+"""The requests that lm-eval 0.4.13 and guidellm 0.8.1 send."""
 
 import json
 

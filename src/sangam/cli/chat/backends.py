@@ -31,6 +31,9 @@ class LocalModel:
     async def count_tokens(self, messages: Messages) -> int:
         return len(await self._llm.encoder.encode_chat(messages))
 
+    async def status(self) -> dict[str, Any]:
+        return self._llm.status()
+
     async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         if path == LIKELIHOOD:
             return dict(await likelihood(self._llm, self.name, body))
@@ -61,15 +64,19 @@ class RemoteModel:
         self.name, self.max_length = model.id, model.max_length
 
     async def count_tokens(self, messages: Messages) -> int:
-        async with self._post("/tokenize", {"messages": messages}) as response:
+        async with self._ask("/tokenize", {"messages": messages}) as response:
             return int((await response.json())["count"])
 
+    async def status(self) -> dict[str, Any]:
+        async with self._ask("/cluster") as response:
+            return dict(await response.json())
+
     async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        async with self._post(path, body) as response:
+        async with self._ask(path, body) as response:
             return dict(await response.json())
 
     async def stream(self, body: dict[str, Any], put: Callable[[Event], None]) -> None:
-        async with self._post(CHAT, body) as response:
+        async with self._ask(CHAT, body) as response:
             unfinished = b""
             async for chunk in response.content.iter_any():  # an event can outgrow aiohttp's lines
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
@@ -82,10 +89,13 @@ class RemoteModel:
         raise UnavailableError(f"{self._client.url} closed the connection before the reply ended")
 
     @asynccontextmanager
-    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = self._client.url.removesuffix("/v1")
+    async def _ask(
+        self, path: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url, session = self._client.url.removesuffix("/v1"), self._client.session
+        send = session.get if body is None else session.post
         try:
-            async with self._client.session.post(url + path, json=body, allow_redirects=False) as response:
+            async with send(url + path, json=body, allow_redirects=False) as response:
                 if response.status != 200:
                     raise await _refusal(response)
                 yield response

@@ -1,5 +1,6 @@
 """`sangam eval`."""
 
+import sqlite3
 import sys
 from contextlib import redirect_stdout
 from dataclasses import fields
@@ -69,7 +70,7 @@ def eval(
         raise ConfigError("this command needs Sangam's eval extra: pip install lm-eval matplotlib")
 
     from sangam.cli.eval.report import table, write_files
-    from sangam.cli.eval.running import Evaluation
+    from sangam.cli.eval.running import ANSWERS, Evaluation
 
     try:
         output.mkdir(parents=True, exist_ok=True)
@@ -78,5 +79,9 @@ def eval(
             rows = evaluation.run(runs, url, api_key)
         click.echo(table(rows))
         write_files(rows, output)
+    except sqlite3.Error as error:
+        raise SangamError(
+            f"cannot keep answers in {output / ANSWERS}: {error}; try another --output"
+        ) from None
     except OSError as error:
         raise SangamError(str(error)) from None

@@ -1,21 +1,24 @@
 """Runs lm-eval's tasks against a model in this process or on a server."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from hashlib import sha256
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from lm_eval.api.model import LM
 from lm_eval.evaluator import simple_evaluate
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from sangam.async_llm import AsyncLLM
 from sangam.bench.progress import to_stderr
-from sangam.cli.batch.running import settings_of
-from sangam.cli.chat.backends import Backend, LocalModel, RemoteModel
-from sangam.cli.eval.answers import Answered, AnswerStore
+from sangam.cli.chat.backends import LocalModel, RemoteModel
+from sangam.cli.eval.answers import Answered, AnswerSource, AnswerStore, Body
 from sangam.cli.eval.report import EvalRow, rows_of
 from sangam.cli.eval.settings import EvalSetting
 from sangam.core.errors import ConfigError
@@ -25,7 +28,7 @@ from sangam.protocol.answering import COMPLETIONS
 from sangam.protocol.likelihood import LIKELIHOOD
 from sangam.text.checks import quote
 
-Body = dict[str, Any]
+ANSWERS = "answers.sqlite"
 
 
 class Evaluation:
@@ -34,27 +37,28 @@ class Evaluation:
     ) -> None:
         self._tasks = [task.strip() for task in tasks]
         self._options, self._concurrency, self._output = task_options, concurrency, output
-        self._manager = TaskManager(include_path=include_path)
+        self._manager = TaskManager(include_path=include_path, include_defaults=False)
+        if not set(self._tasks) <= set(self._manager.all_subtasks):  # lm-eval's own take seconds to list
+            self._manager = TaskManager(include_path=include_path)
         if unknown := [task for task in self._tasks if task not in self._manager.all_tasks]:
             raise ConfigError(f"--tasks: lm-eval has no task {quote(unknown[0])}; see --include-path")
 
     def run(self, settings: Sequence[EvalSetting], url: str | None, api_key: str | None) -> list[EvalRow]:
         """Neighbouring settings that differ only in request fields share one loaded model."""
         rows = []
-        with closing(AnswerStore(self._output / "answers.sqlite")) as store:
+        with closing(AnswerStore(self._output / ANSWERS)) as store:
             for model, sharing in groupby(settings, lambda setting: setting.model):
-                backend: Backend
-                if url is None:
-                    backend = LocalModel(llm := AsyncLLM(**model))
-                    identity = settings_of(llm, model.get("max_default_gen_length"))
-                else:
-                    backend, identity = RemoteModel(url, api_key), url
+                backend = LocalModel(AsyncLLM(**model)) if url is None else RemoteModel(url, api_key)
                 with closing(LoopThread(backend.close)) as loop:
                     loop.call(backend.start)
+                    served = loop.call(backend.status)
+                    if "fingerprint" not in served:
+                        raise ConfigError(f"{url} does not say what it serves: it is too old a Sangam")
                     for setting, task in product(sharing, self._tasks):
                         to_stderr(f"{task}, with {setting.name}")
-                        own = f"{identity} {backend.name} {setting.name}"
-                        answer = partial(store.answer, backend, own, concurrency=self._concurrency)
+                        own = f"{served['fingerprint']} {url} {self._concurrency} {task} {setting.name}"
+                        source = AnswerSource(backend.post, served["weight_version"], own, self._concurrency)
+                        answer = partial(store.answer, source)
                         asker = _Asker(setting, partial(loop.call, backend.post), partial(loop.call, answer))
                         rows += rows_of(setting.name, task, self._evaluate(asker, task), asker.answered)
         return rows
@@ -64,9 +68,15 @@ class Evaluation:
             outcome = simple_evaluate(
                 asker, tasks=[task], task_manager=self._manager, torch_random_seed=None, **self._options
             )
-        except ValueError as error:  # lm-eval's way to refuse a task or an option
+        except (ValueError, ImportError, TemplateError) as error:  # a fault of the task, or of an option
             raise ConfigError(f"{task}: {error}") from None
         return dict(outcome["results"])
+
+
+def _seeded(fields: Body, request: Any, repeat: int = 0) -> Body:
+    """Each question gets draws of its own, or their errors would not average out. Its choices share them."""
+    digest = sha256(repr((fields["seed"], request.doc_id, repeat)).encode()).digest()
+    return fields | {"seed": int.from_bytes(digest[:8])}
 
 
 class _Asker(LM):  # type: ignore[misc]
@@ -94,28 +104,36 @@ class _Asker(LM):  # type: ignore[misc]
         return str(self._post("/detokenize", {"tokens": tokens})["prompt"])
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        responses = self._ask(COMPLETIONS, [self._completion(*request.args) for request in requests])
-        return [response["choices"][0]["text"] for response in responses]
+        bodies, repeats = [], Counter[int]()
+        for request in requests:  # a task with `repeats` gives the same object again
+            bodies.append(_seeded(self._completion(*request.args), request, repeats[id(request)]))
+            repeats[id(request)] += 1
+        return [response["choices"][0]["text"] for response in self._ask(COMPLETIONS, bodies)]
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        responses = self._score([request.args for request in requests])
+        responses = self._ask(LIKELIHOOD, [self._scoring(one, *one.args) for one in requests])
         return [(response["logprob"], bool(response["is_greedy"])) for response in responses]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        return [response["logprob"] for response in self._score([("", one.args[0]) for one in requests])]
+        responses = self._ask(LIKELIHOOD, [self._scoring(one, "", *one.args) for one in requests])
+        return [response["logprob"] for response in responses]
 
     def _completion(self, prompt: str, options: Body) -> Body:
-        body = dict(options)
-        body["stop"] = body.pop("until", None)
-        if not body.keys() & {"max_tokens", "max_new_tokens"}:
-            body["max_tokens"] = body.pop("max_gen_toks", DEFAULT_MAX_TOKENS)
-        if not body.pop("do_sample", True):
-            body["temperature"] = 0
-        return body | {"prompt": prompt, "add_special_tokens": not self._templated} | self._setting.completion
+        body, own = dict(normalize_gen_kwargs(options, DEFAULT_MAX_TOKENS)), self._setting.completion
+        del body["do_sample"]  # `temperature` now says it
+        body["stop"], most = body.pop("until"), body.pop("max_gen_toks")
+        if not own.keys() & {"gen_length", "max_new_tokens"}:  # or the rest of that canvas would be cut off
+            body["max_tokens"] = most
+        return body | {"prompt": prompt, "add_special_tokens": not self._templated} | own
 
-    def _score(self, pairs: list[tuple[str, str]]) -> list[Body]:
-        fields = self._setting.likelihood
-        return self._ask(LIKELIHOOD, [fields | {"prompt": one, "continuation": rest} for one, rest in pairs])
+    def _scoring(self, request: Any, context: str, continuation: str) -> Body:
+        """Any white space at the context's end is scored, as lm-eval's own models score it.
+
+        A chat template's is not, since no model was trained with part of its template masked.
+        """
+        prompt = context if self._templated else context.rstrip()
+        body = {"prompt": prompt, "continuation": context[len(prompt) :] + continuation}
+        return _seeded(body | {"add_special_tokens": not self._templated} | self._setting.likelihood, request)
 
     def _ask(self, route: str, bodies: list[Body]) -> list[Body]:
         answered = self._answer(route, bodies)

@@ -12,6 +12,8 @@ from sangam.prepare.scoring import LikelihoodParams
 from sangam.text.checks import quote
 
 _OF_MODEL = {item.name for item in fields(Settings)} | {"max_default_gen_length"}
+_RULES = {"threshold", "steps", "factor", "sampler"}
+_UNMEASURED = {"n", "num_return_sequences", "echo", "masked"}
 _OF_LIKELIHOOD = {item.name for item in fields(LikelihoodParams)}
 
 
@@ -29,11 +31,11 @@ def read_settings(texts: Sequence[str], flags: dict[str, Any], remote: bool) -> 
     for text in texts or [""]:
         own = dict(map(_pair, filter(None, text.split(","))))
         name = str(own.pop("name", text or "default"))
-        if own.keys() & {"threshold", "steps", "factor"}:  # its rule replaces that of the flags
-            own = dict.fromkeys(("threshold", "steps", "factor")) | own
+        if own.keys() & _RULES:  # its rule replaces that of the flags, as a request's does a server's
+            own = dict.fromkeys((*_RULES, *(() if "steps" in own else ("confidence",)))) | own
         completion = {key: value for key, value in (flags | own).items() if value is not None}
+        completion.setdefault("seed", 0)  # so that all settings are judged on the same maskings and draws
         likelihood = {key: completion[key] for key in completion.keys() & _OF_LIKELIHOOD}
-        likelihood.setdefault("seed", 0)  # so that all settings are judged on the same maskings
         # A server is asked for a model or an adapter by name. Otherwise `model` is the one to load.
         model = {
             key: completion.pop(key)
@@ -47,6 +49,8 @@ def read_settings(texts: Sequence[str], flags: dict[str, Any], remote: bool) -> 
         if not remote:
             likelihood.pop("model", None)
             Settings(**{key: model[key] for key in model.keys() - {"max_default_gen_length"}})
+        if unknown := completion.keys() & _UNMEASURED:
+            raise ConfigError(f"the setting {quote(name)}: `{min(unknown)}` would spoil a task's answers")
         try:
             SamplingParams(**completion)
             LikelihoodParams(**likelihood)
