@@ -12,7 +12,8 @@ from clusters import TOKEN, joined_worker, signal_worker, stream_trace, wait_for
 from engines import oracle_cases
 from servers import PATIENCE_S, SANGAM, TINY_LLADA, Server, environment, free_port, wait_until
 
-from sangam import LLM, ConfigError, SamplingParams
+from sangam import LLM, AsyncLLM, ConfigError, SamplingParams
+from sangam.cli.batch.running import settings_of
 
 SAMPLERS = Path(__file__).parents[1] / "data" / "samplers.py"
 PROMPT = oracle_cases("tiny-llada")[0]["prompt_ids"]
@@ -183,6 +184,14 @@ def test_a_batch_file_on_two_ranks_gives_what_the_server_does(server, tmp_path):
     assert done.returncode == 0, done.stderr
     [choice] = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["choices"]
     assert choice["trajectory"] == choice_of(server, body)["trajectory"]
+
+
+def test_a_batch_does_not_keep_results_of_an_edited_sampler(tmp_path):
+    keys, path = [], tmp_path / "mine.py"
+    for text in ("one", "one", "other"):
+        path.write_text(text)
+        keys.append(settings_of(AsyncLLM(sampler_file=path), None))
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_default_sampler_in_python_gives_way_to_a_rule_or_a_grammar(server):

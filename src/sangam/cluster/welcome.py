@@ -54,7 +54,7 @@ def make_welcome(settings: Settings, checkpoint: Checkpoint, vocabulary: Vocabul
         merged=merged.adapter.source if merged else None,
         adapters=tuple(adapter.source for adapter in checkpoint.adapters.values()),
         draft_digest=checkpoint.draft.source.digest if checkpoint.draft else None,
-        sampler_source=None if settings.sampler_file is None else _read_samplers(settings.sampler_file),
+        sampler_source=None if settings.sampler_file is None else read_samplers(settings.sampler_file),
     )
 
 
@@ -70,11 +70,11 @@ def check_samplers(welcome: Welcome, own_file: str | None) -> None:
         raise ConfigError("the server has a --sampler-file: give this worker a copy of it, by the same flag")
     if own_file is not None and welcome.sampler_source is None:
         raise ConfigError("--sampler-file: the server has none")
-    if own_file is not None and _read_samplers(own_file) != welcome.sampler_source:
+    if own_file is not None and read_samplers(own_file) != welcome.sampler_source:
         raise ConfigError(f"--sampler-file {own_file} differs from the one that the server started with")
 
 
-def _read_samplers(path: str) -> str:
+def read_samplers(path: str) -> str:
     try:
         with tokenize.open(os.path.expanduser(path)) as file:
             return file.read()

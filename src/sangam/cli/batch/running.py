@@ -18,6 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from sangam.async_llm import AsyncLLM
 from sangam.cli.batch.reading import BatchFile, BatchLine
 from sangam.cli.batch.results import ID_PREFIX, Result, Results
+from sangam.cluster.welcome import read_samplers
 from sangam.core.errors import ConfigError, OverloadedError, SangamError, UnavailableError, UnknownModelError
 from sangam.models.files import read_template_file
 from sangam.models.locations import names_a_folder
@@ -73,6 +74,8 @@ def settings_of(llm: AsyncLLM, max_default_gen_length: int | None) -> str:
         later.append(("tokenizer", os.path.realpath(tokenizer) if names_a_folder(tokenizer) else tokenizer))
     if settings.chat_template is not None:
         later.append(("chat_template", read_template_file(settings.chat_template)))
+    if settings.sampler_file is not None:
+        later.append(("sampler_file", read_samplers(settings.sampler_file)))
     if settings.reasoning_parser != "auto":
         later.append(("reasoning_parser", settings.reasoning_parser))
     # An adapter goes by its content, since a trainer writes to one folder again and again.
