@@ -1,6 +1,7 @@
 """Which steps get CUDA graphs, and the token budget of a mixture."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 
 from sangam.core.scheduling.sizing import GIB, MemoryBudget
 from sangam.core.settings import Settings
-from sangam.engine.graphs import graph_sizes
-from sangam.engine.startup import _with_mixture_budget
 from sangam.models.config import spec_from_config
+from sangam.models.sizes import graph_sizes, with_mixture_budget
+from sangam.models.workspace import activation_bytes
 
 CONFIGS = Path(__file__).parents[1] / "data" / "configs"
 
@@ -39,5 +40,6 @@ def test_light_layers_have_graphs_for_larger_steps():
 )
 def test_many_small_experts_get_longer_steps_where_memory_allows(name, given, gib, expected):
     memory = MemoryBudget("cuda:0", gib * GIB)
-    settings = _with_mixture_budget(Settings(token_budget=given), spec_of(name), torch.bfloat16, memory)
+    step_bytes = partial(activation_bytes, spec_of(name), dtype=torch.bfloat16)
+    settings = with_mixture_budget(Settings(token_budget=given), spec_of(name), step_bytes, memory)
     assert settings.token_budget == expected

@@ -18,9 +18,9 @@ from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import GuessLimits
 from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.settings import Settings
-from sangam.engine.guess_limits import cheap_rows
 from sangam.engine.startup import load
 from sangam.models.checkpoint import open_checkpoint
+from sangam.models.sizes import cheap_rows
 
 SMALL = golden.SMALL | {"page_size": 16}
 RULES = (

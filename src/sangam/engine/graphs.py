@@ -7,13 +7,6 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 from sangam.core.step import Step
-from sangam.models.spec import ModelSpec
-
-# In rows. From 512 on, the sizes are whole GEMM tiles, so the padding is nearly free.
-_SIZES = (8, 16, *range(32, 512, 32), *range(512, 2048, 128), *range(2048, 12289, 256))
-_USUAL_ROWS = 2048
-# A GPU does so many in about the time that launching a layer's kernels takes.
-_LAUNCH_MULTIPLICATIONS = 4.5e11
 
 
 class StepInputs(Protocol):
@@ -21,12 +14,6 @@ class StepInputs(Protocol):
 
 
 T = TypeVar("T", bound=StepInputs)
-
-
-def graph_sizes(spec: ModelSpec, step_rows: int) -> tuple[int, ...]:
-    """The rows of a model's graphs. A larger step runs for longer than its launches take, so needs none."""
-    rows = max(_USUAL_ROWS, _LAUNCH_MULTIPLICATIONS * spec.layers / spec.active_projection_parameters)
-    return tuple(size for size in _SIZES if spec.routing_block <= size <= min(rows, step_rows))
 
 
 def capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:

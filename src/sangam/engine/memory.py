@@ -5,10 +5,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from sangam.core.scheduling.sizing import GIB, MemoryBudget
+from sangam.core.scheduling.sizing import MemoryBudget, usable_gpu_bytes
 
-_CUDA_CONTEXT = GIB // 2
-_GPU_RESERVE = GIB  # for graphs, cuBLAS, kernels loaded late and transfer buffers
 _CPU_POOL_SHARE = 0.5  # the reference kernels and the rest of the machine need the remainder
 
 
@@ -17,9 +15,9 @@ def measure_memory(device: torch.device, utilization: float, share: float = 1.0)
     if device.type != "cuda":
         return MemoryBudget(str(device), int(_free_host_memory() * share), _CPU_POOL_SHARE)
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * utilization * share) - _CUDA_CONTEXT - torch.cuda.memory_reserved(device)
+    allowed = int(total * utilization * share) - torch.cuda.memory_reserved(device)
     advice = ", raise --gpu-memory-utilization, or free the GPU"
-    return MemoryBudget(str(device), max(min(allowed, free) - _GPU_RESERVE, 0), advice=advice)
+    return MemoryBudget(str(device), usable_gpu_bytes(allowed, free), advice=advice)
 
 
 def _free_host_memory() -> int:

@@ -17,7 +17,7 @@ from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import Capacity
 from sangam.core.step import NewSequence, Step, StepResult
 from sangam.engine.branches import BranchRunner, PendingBranches
-from sangam.engine.graphs import Graphed, graph_sizes
+from sangam.engine.graphs import Graphed
 from sangam.engine.guidance import guide, with_twins
 from sangam.engine.inputs import HeadInputs, TrunkInputs, adapter_of
 from sangam.engine.logits_processing import LogitsProcessor, ProcessedPass, needs_processing
@@ -25,8 +25,8 @@ from sangam.engine.packing import to_host
 from sangam.engine.predictions import PendingPredictions
 from sangam.engine.scoring import ScoredPass
 from sangam.engine.slots import SlotTables
+from sangam.models.sizes import LOGIT_ROWS, graph_sizes
 from sangam.models.transformer import Transformer
-from sangam.models.workspace import LOGIT_ROWS
 from sangam.text.grammar import Grammars
 
 # A prefill's KV can be sent layer by layer only if the step runs eagerly. Below this many rows the kernel

@@ -10,9 +10,8 @@ import torch
 from sangam.core.errors import ConfigError
 from sangam.core.layout import Role
 from sangam.core.scheduling.capacity import Capacity, GuessLimits, WindowPool
-from sangam.core.scheduling.sizing import MemoryBudget, SlidingLayers, fit_capacity
-from sangam.core.settings import LARGEST_AUTO_BUDGET, Settings
-from sangam.engine.guess_limits import choose_limits, warm_up_branches
+from sangam.core.settings import Settings
+from sangam.engine.guess_limits import warm_up_branches
 from sangam.engine.memory import measure_memory
 from sangam.engine.runner import Runner
 from sangam.engine.sleep import Regions
@@ -22,12 +21,13 @@ from sangam.kernels.exact.backend import ExactKernels
 from sangam.kernels.select import select_kernels
 from sangam.models.checkpoint import Checkpoint
 from sangam.models.collectives import RankGroup
-from sangam.models.gemma.transformer import GemmaTransformer, signal_bytes
+from sangam.models.gemma.transformer import GemmaTransformer
 from sangam.models.lora.merging import open_reader
 from sangam.models.lora.stacks import AdapterWeights
 from sangam.models.quantization.choice import choose_formats
 from sangam.models.sharding import shard_of
-from sangam.models.spec import KVGroup, ModelSpec
+from sangam.models.sizes import TOO_BIG, choose_limits, fit_worker, with_mixture_budget
+from sangam.models.spec import ModelSpec
 from sangam.models.transformer import Transformer
 from sangam.models.weights import META, Weights
 from sangam.models.workspace import activation_bytes
@@ -38,10 +38,6 @@ from sangam.text.vocabulary import load_vocabulary
 # temporaries get fresh pages every time, which can cost a fifth of a pass.
 _REUSED_BYTES = 30 * 2**20
 _LARGEST_FLOAT32_ON_CPU = 2 * 10**9
-_MAX_POOL_ROWS = 2**31 - 1  # the attention kernel numbers the pool's rows in 32 bits
-_FEW_EXPERT_ROWS = 256  # with so many, an expert's arithmetic takes about as long as reading it
-_SPARE_SHARE = 1 / 16  # of the memory, which longer steps may take from the KV pool
-_TOO_BIG = "spread the model over more GPUs with --tensor-parallel-size, or shrink it with --quantization"
 
 
 @dataclass(frozen=True)
@@ -81,34 +77,23 @@ def load(
         kernels = ExactKernels(math.gcd(spec.heads, spec.mlp_size, spec.expert_size))
         formats = replace(formats, blocked=False)
     weight_bytes = Weights(checkpoint.spec, dtype, META, formats, rank, ranks).nbytes
-    memory = memory.take(weight_bytes, "the weights", _TOO_BIG)
+    memory = memory.take(weight_bytes, "the weights", TOO_BIG)
     served = checkpoint.stacked_adapters
     planned = AdapterWeights(served, checkpoint.spec, dtype, META, rank, ranks) if served else None
     if planned:
         memory = memory.take(planned.nbytes, "the adapters", "give fewer --lora-modules")
-    if spec.gemma:
-        size = signal_bytes(spec, settings.max_num_seqs, dtype)
-        memory = memory.take(size, "self-conditioning", "lower --max-num-seqs")
-    limits = choose_limits(settings, checkpoint.spec, device)
+
+    def step_bytes(rows: int) -> int:
+        own = activation_bytes(spec, rows, dtype, sharded=group is not None)
+        return own + (planned.step_bytes(rows) if planned else 0)
+
+    on_gpu = device.type == "cuda"
+    limits = choose_limits(settings, checkpoint.spec, on_gpu)
     if limits is None and settings.speculation not in ("auto", "off", 0):
         progress("speculation is off: it needs a model that unmasks, and real weights or --dummy-acceptance")
-    scratch_tokens = -(-limits.rows // settings.page_size) * settings.page_size if limits else 0
-    size = scratch_tokens * spec.kv_groups[0].token_size * dtype.itemsize
-    memory = memory.take(size, "the KV of guesses", "give --speculation off")
-    capacity = fit_capacity(
-        _with_mixture_budget(settings, spec, dtype, memory) if device.type == "cuda" else settings,
-        role,
-        checkpoint.max_model_len,
-        memory,
-        step_bytes=lambda rows: (
-            activation_bytes(spec, rows, dtype, sharded=group is not None)
-            + (planned.step_bytes(rows) if planned else 0)
-        ),
-        kv_token_bytes=spec.kv_groups[0].token_size * dtype.itemsize,
-        most_tokens=_most_tokens(spec.kv_groups[0]) - scratch_tokens,
-        chunked=spec.causal_block is not None,
-        position_bytes=_position_bytes(spec, settings, dtype),
-        sliding=_sliding_layers(spec, dtype),
+    sized = with_mixture_budget(settings, spec, step_bytes, memory) if on_gpu else settings
+    capacity = fit_worker(
+        sized, role, spec, checkpoint.max_model_len, memory, step_bytes, dtype.itemsize, limits
     )
     if group is not None:
         capacity = _smallest(capacity, group)
@@ -119,7 +104,7 @@ def load(
         with regions.weights.allocating():
             weights = Weights(checkpoint.spec, dtype, device, formats, rank, ranks)
         # The pool is claimed first: loading takes long enough for another process to take the memory.
-        pages = capacity.pages + scratch_tokens // settings.page_size
+        pages = capacity.pages + capacity.pages_for(limits.rows if limits else 0)
         sizes = pages, capacity.sliding.pages if capacity.sliding else 0
         shapes = [
             one.pool_shape(n, settings.page_size) for one, n in zip(spec.kv_groups, sizes, strict=False)
@@ -164,37 +149,6 @@ def load(
         ) from None
     progress(f"warmed up in {time.monotonic() - loaded_at:.1f} s")
     return Loaded(runner, capacity, weights, grammars, limits, regions)
-
-
-def _with_mixture_budget(
-    settings: Settings, spec: ModelSpec, dtype: torch.dtype, memory: MemoryBudget
-) -> Settings:
-    """Double the default token budget where it gives each expert too few rows to pay for reading it."""
-    gating, doubled = spec.gating, 2 * LARGEST_AUTO_BUDGET
-    if settings.token_budget is not None or gating is None:
-        return settings
-    starved = LARGEST_AUTO_BUDGET * gating.chosen <= _FEW_EXPERT_ROWS * gating.experts
-    affordable = activation_bytes(spec, doubled, dtype) <= memory.available * _SPARE_SHARE
-    return replace(settings, token_budget=doubled) if starved and affordable else settings
-
-
-def _most_tokens(layers: KVGroup) -> int:
-    return _MAX_POOL_ROWS // (layers.token_size // layers.head_size)
-
-
-def _position_bytes(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> int:
-    """For each position of the context: every slot's token and share of a page number, and RoPE's angles."""
-    pages = -(-len(spec.kv_groups) * settings.max_num_seqs // settings.page_size)
-    angles = sum(one.head_size for one in spec.kv_groups) - spec.unrotated_size
-    return 4 * (settings.max_num_seqs + pages) + angles * (4 if spec.rope_in_float32 else dtype.itemsize)
-
-
-def _sliding_layers(spec: ModelSpec, dtype: torch.dtype) -> SlidingLayers | None:
-    if (layers := spec.sliding) is None:
-        return None
-    assert layers.window and spec.block_length
-    token_bytes = layers.token_size * dtype.itemsize
-    return SlidingLayers(layers.window, spec.block_length, token_bytes, _most_tokens(layers))
 
 
 def _smallest(capacity: Capacity, group: RankGroup) -> Capacity:

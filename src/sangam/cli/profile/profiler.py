@@ -7,10 +7,10 @@ import torch
 from sangam import __version__
 from sangam.cli.profile.timing import StepTimer
 from sangam.core.settings import Settings, flag_of
-from sangam.engine.graphs import graph_sizes
 from sangam.engine.memory import measure_memory
 from sangam.engine.startup import load
 from sangam.models.checkpoint import open_checkpoint
+from sangam.models.sizes import graph_sizes
 from sangam.models.workspace import activation_bytes
 from sangam.sim.fit import fit_step_cost
 from sangam.sim.profiles import ModelProfile

@@ -11,6 +11,8 @@ from sangam.core.scheduling.capacity import Capacity, WindowPool
 from sangam.core.settings import Settings
 
 GIB = 2**30
+_CUDA_CONTEXT = GIB // 2
+_GPU_RESERVE = GIB  # for graphs, cuBLAS, kernels loaded late and transfer buffers
 _MAX_TABLE_SIZE = 2**31 - 1  # the slots' tokens are numbered in 32 bits
 # The sliding layers' part of the KV memory. With DiffusionGemma, both pools then fill up together when
 # requests have about 3,000 tokens.
@@ -36,6 +38,11 @@ class MemoryBudget:
                 f"{self.available / GIB:.2f} GiB are available; {remedy}{self.advice}"
             )
         return replace(self, available=self.available - size)
+
+
+def usable_gpu_bytes(allowed: int, free: int) -> int:
+    """What CUDA and its libraries leave of the bytes that a worker is allowed, of which some are `free`."""
+    return max(min(allowed - _CUDA_CONTEXT, free) - _GPU_RESERVE, 0)
 
 
 class SlidingLayers(NamedTuple):

@@ -13,19 +13,10 @@ from sangam.kernels.lora.tables import AdapterTiles
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.collectives import RankGroup
 from sangam.models.gemma.layers import GemmaLayer
+from sangam.models.sizes import kept_signals
 from sangam.models.spec import ModelSpec
 from sangam.models.transformer import Transformer, TrunkRows, attention_shapes, rope_table
 from sangam.models.weights import Weights
-
-
-def signal_bytes(spec: ModelSpec, slots: int, dtype: torch.dtype) -> int:
-    """What a `GemmaTransformer` allocates besides its workspace and RoPE's tables."""
-    return _signal_rows(spec, slots) * spec.hidden_size * dtype.itemsize
-
-
-def _signal_rows(spec: ModelSpec, slots: int) -> int:
-    assert spec.block_length is not None
-    return 1 + slots * spec.block_length if spec.vocab_size else 0
 
 
 def _rope_specs(spec: ModelSpec) -> list[ModelSpec]:
@@ -59,7 +50,7 @@ class GemmaTransformer(Transformer):
         ]
         self._embedding_scale = torch.tensor(spec.hidden_size**0.5).to(like.dtype).item()
         # Row 0 stays zero, for the rows that have no signal. On a CPU, untouched slots take no memory.
-        self._signals = like.new_empty(_signal_rows(spec, slots), spec.hidden_size)
+        self._signals = like.new_empty(kept_signals(spec, slots), spec.hidden_size)
         self._signals[:1].zero_()
 
     def trunk(
