@@ -17,10 +17,12 @@ from sangam.bench import BenchSettings, run_bench
 from tests.servers import Server
 
 MAX_TOKENS = 256
+PROMPT_TOKENS = 768, 831
+MAX_MODEL_LEN = 4096
 
 
 def random_prompt():
-    return random.choices(range(1000, 100_000), k=random.randint(768, 831))
+    return random.choices(range(1000, 100_000), k=random.randint(*PROMPT_TOKENS))
 
 
 async def tokens_per_s(url, clients):
@@ -65,7 +67,9 @@ def memory_flags(card_gb):
 
 def serve(model, *flags, card_gb=None):
     flags += tuple(memory_flags(card_gb))
-    return Server(model, "--device", "cuda", "--load-format", "dummy", "--max-model-len", 4096, *flags)
+    return Server(
+        model, "--device", "cuda", "--load-format", "dummy", "--max-model-len", MAX_MODEL_LEN, *flags
+    )
 
 
 def describe(server):

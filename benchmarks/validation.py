@@ -47,11 +47,15 @@ def runs_in(results):
 
 
 def predict(profile, run):
-    settings = Settings(max_model_len=LONGEST_ARXIV_ROW, token_budget=run.token_budget)
+    return predict_with(Setup(run.model, "", profile, Settings()), run)
+
+
+def predict_with(setup, run):
+    setup = setup.but(max_model_len=LONGEST_ARXIV_ROW, token_budget=run.token_budget)
     requests = 1 if run.scenario == "single" else run.requests
     load = scenario_load(BenchSettings(scenario=run.scenario, workload=run.workload, requests=requests))
     rate = run.rate if run.scenario == "open" else math.inf
-    report = simulate(Setup(run.model, "", profile, settings), load, rate)
+    report = simulate(setup, load, rate)
     return vars(report.latency_s) | {"requests/s": report.requests_per_s}
 
 

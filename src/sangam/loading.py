@@ -7,7 +7,7 @@ from sangam.core.settings import Settings
 from sangam.fim import Filler
 from sangam.models.checkpoint import open_checkpoint
 from sangam.params import SamplingParams, in_terms_of_flags
-from sangam.prepare.decoding import Limits, resolve
+from sangam.prepare.decoding import Limits, model_limits, resolve
 from sangam.prepare.methods import ModelMethod
 from sangam.prepare.prompts import PromptEncoder
 from sangam.text.grammar import Grammars
@@ -22,7 +22,7 @@ class LoadedModel:
         checkpoint = open_checkpoint(settings)
         vocabulary = load_vocabulary(checkpoint, settings.load_format != "dummy", settings.reasoning_parser)
         warn_of_adapter_templates(checkpoint)
-        self._settings, self._spec, self.vocabulary = settings, checkpoint.spec, vocabulary
+        self._settings, self._model_limits, self.vocabulary = settings, model_limits(checkpoint), vocabulary
         self.cluster = Cluster(settings, checkpoint, vocabulary, activity)
         self.grammars = Grammars(lambda: vocabulary)
         self.grammars.prepare()
@@ -37,16 +37,12 @@ class LoadedModel:
             max_default_gen_length=max_default_gen_length,
             stop_ids=self.vocabulary.stop_ids,
             token_limit=self.vocabulary.token_limit,
-            shifted=self._spec.shifted,
-            causal_block=self._spec.causal_block,
-            sub_block=self._spec.sub_block,
-            mask_id=self._spec.mask_id,
             guided_length=self.cluster.required.guided_length,
-            method=self.method,
             prefix_caching=self._settings.enable_prefix_caching,
             model=self._settings.model,
             adapters=tuple(self._settings.adapters),
             samplers=self.cluster.required.samplers,
+            **self._model_limits,
         )
         try:
             resolve(defaults, 1, limits)

@@ -11,14 +11,13 @@ import pytest
 from msgspec.structs import replace
 
 from sangam.bench.load import Request
-from sangam.cli.profile.timing import work_of
 from sangam.core.messages import Passed, Started
 from sangam.core.request.passes import PassBuilder
 from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.settings import Settings
 from sangam.core.step import StepResult
 from sangam.engine.loop import WorkerLoop
-from sangam.sim.cost import Heat
+from sangam.sim.cost import Heat, work_of
 from sangam.sim.setup import Setup
 from sangam.sim.simulation import Simulation
 

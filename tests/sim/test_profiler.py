@@ -40,6 +40,7 @@ def test_a_profile_gathers_models_and_can_be_refitted(tmp_path):
     profile = read_profile(path)
     assert list(profile.models) == ["tiny-dream", "demo"]
     assert profile.models["demo"].serve_flags == ("--dtype", "float32")
+    assert profile.models["tiny-dream"].described.checkpoint(Settings()).spec.shifted
     works = [sample.work for sample in profile.models["demo"].samples]
     assert {(work.prefills > 0, work.decodes > 0) for work in works} >= {(True, False), (False, True)}
     assert all(work.decode_rows == 32 * work.decodes for work in works)

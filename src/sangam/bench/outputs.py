@@ -54,14 +54,16 @@ class Outputs:
 def to_csv(result: Report | Sweep) -> str:
     """A row for each request of each run. One run's file is also a trace."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS)
-    writer.writeheader()
     runs = result.runs.items() if isinstance(result, Sweep) else [(result.offered_per_s, result)]
+    estimated = any(report.setup.get("profile") == "estimate" for _, report in runs)
+    marks = {"step_times": "estimate"} if estimated else {}
+    writer = csv.DictWriter(text, [*_COLUMNS, *marks])
+    writer.writeheader()
     for rate, report in runs:
         for number, outcome in enumerate(report.outcomes):
             cells = [("version", FORMAT_VERSION), ("rate", rate), ("request", number), *_cells(outcome)]
             writer.writerow(
-                {name: f"{cell:.6f}" if isinstance(cell, float) else cell for name, cell in cells}
+                {name: f"{cell:.6f}" if isinstance(cell, float) else cell for name, cell in cells} | marks
             )
     return text.getvalue()
 

@@ -59,6 +59,11 @@ def settings_options(names: Collection[str]) -> Callable[[click.Command], click.
     return add_options(*(_option(item) for item in fields(Settings) if item.name in names))
 
 
+def flags_named(names: Collection[str]) -> list[click.Option]:
+    """These flags of `sangam serve`, which may be settings or the defaults of request fields."""
+    return [_option(item) for item in (*fields(Settings), *fields(SamplingParams)) if item.name in names]
+
+
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """Drop the flags that were left out."""
     return {name: value for name, value in options.items() if value is not None and value != ()}

@@ -9,6 +9,7 @@ from sangam.core.errors import RequestError, UnknownModelError
 from sangam.core.request.decoding import Decoding
 from sangam.core.request.state import MASKED
 from sangam.core.scheduling.capacity import WIDEST_CAUSAL_PASS
+from sangam.models.checkpoint import Checkpoint
 from sangam.params import SamplingParams
 from sangam.prepare.methods import ModelMethod, method_fields
 from sangam.prepare.samplers import sampler_fields
@@ -49,6 +50,13 @@ class Limits:
     def predicts_next(self) -> bool:
         """Whether the model is causal, or has a causal mode, and so gives a text an exact likelihood."""
         return self.method.name == "speculate" or (self.shifted and not self.has_mask)
+
+
+def model_limits(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The fields of `Limits` that the model alone decides."""
+    spec = checkpoint.spec
+    names = "shifted", "causal_block", "sub_block", "mask_id"
+    return {name: getattr(spec, name) for name in names} | {"method": ModelMethod.of(checkpoint)}
 
 
 def resolve(

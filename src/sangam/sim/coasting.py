@@ -15,20 +15,30 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from sangam.core.messages import Command, Decode, Passed, Release
+from sangam.core.request.decoding import Decoding
 from sangam.core.request.passes import Pass, PassBuilder
-from sangam.core.scheduling.capacity import Capacity
+from sangam.core.scheduling.capacity import USUAL_BLOCK, Capacity
 from sangam.core.scheduling.scheduler import Scheduler
 from sangam.core.scheduling.sequence import FIRST_PACE, WorkerSequence, next_pace, outlasts_pass
+from sangam.core.step import Step
 from sangam.sim.commits import Script
 from sangam.sim.cost import Work
 
-_TOKEN, _NOT_COMMITTED = 0, -1
+TOKEN, NOT_COMMITTED = 0, -1
 
 
 class Scheduled(NamedTuple):
     work: Work
     prefills: Sequence[WorkerSequence]
     newcomers: Sequence[WorkerSequence]  # which decode here for the first time, on fetched KV
+    step: Step | None = None  # a Coaster makes none
+    branches: Work | None = None  # of a second, speculative forward
+
+
+def can_coast(decoding: Decoding) -> bool:
+    """Whether each of a request's blocks is one prefill and then decodes that are all alike."""
+    others = decoding.causal, decoding.reuse_prompt, decoding.grow_canvas, decoding.cfg_scale
+    return decoding.cache == "dual" and decoding.block_length == USUAL_BLOCK and not any(others)
 
 
 class _Mark(NamedTuple):
@@ -58,7 +68,7 @@ class _Run:
 
 
 class Coaster:
-    """Schedules and finishes the steps of one simulated worker, for the `dual` cache."""
+    """Schedules and finishes the steps of one simulated worker, for requests that `can_coast`."""
 
     def __init__(
         self, capacity: Capacity, shortest_first: bool, script_of: Callable[[int, int], Script]
@@ -140,7 +150,7 @@ class Coaster:
             masks = len(run.pass_.candidates)
             commits = masks if block_pass > 0 else run.script[0]
             report = scheduler.end_pass(
-                seq, run.pass_, [_TOKEN] * commits + [_NOT_COMMITTED] * (masks - commits)
+                seq, run.pass_, [TOKEN] * commits + [NOT_COMMITTED] * (masks - commits)
             )
             assert report is not None
             reports.append(report)

@@ -7,6 +7,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from sangam.core.step import Step
+
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 Curve = Annotated[tuple[tuple[Count, Seconds], ...], msgspec.Meta(min_length=2)]
@@ -24,6 +26,18 @@ class Work(NamedTuple):
     decode_rows: Count
     decode_pairs: Count
     candidates: Count
+
+
+def work_of(step: Step) -> Work:
+    """That of its ordinary passes, and of their twins under guidance."""
+    sums, candidates = [0] * 6, 0
+    for pass_ in [*step.passes.values(), *map(step.passes.__getitem__, step.guided)]:
+        first, rows = 0 if pass_.prefill else 3, len(pass_.rows)
+        sums[first] += 1
+        sums[first + 1] += rows
+        sums[first + 2] += rows * pass_.keys
+        candidates += len(pass_.candidates)
+    return Work._make([*sums, candidates])
 
 
 class StepCost(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

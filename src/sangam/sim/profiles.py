@@ -3,20 +3,25 @@
 import json
 import os
 import re
-from collections import Counter
-from importlib import resources
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from sangam.bench.text import to_text
 from sangam.core.errors import ConfigError
+from sangam.core.request.decoding import MethodName
+from sangam.core.settings import Settings
+from sangam.models.checkpoint import Checkpoint, default_max_model_len
+from sangam.models.config import read_config, spec_from_config
 from sangam.sim.cost import Count, Seconds, StepCost, Work
+from sangam.sim.files import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no `described`, and a file that needs none is still written as that
 BUNDLED = ("h100", "paper")
-_MAX_BYTES = 64 * 2**20
+_BUNDLED_FOLDER = Path(__file__).resolve().parents[1] / "data" / "profiles"
 
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**60)]
 
@@ -30,7 +35,29 @@ class Sample(NamedTuple):
     seconds: Annotated[float, msgspec.Meta(ge=1e-9, le=1e6)]
 
 
-class ModelProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class DescribedModel(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What decides how a model is decoded: its config.json, and what its name or a flag added to that."""
+
+    causal_block: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None
+    method: MethodName
+    config: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "DescribedModel":
+        spec = checkpoint.spec
+        return cls(causal_block=spec.causal_block, method=spec.method, config=read_config(checkpoint.folder))
+
+    def checkpoint(self, settings: Settings) -> Checkpoint:
+        spec = spec_from_config(self.config, find_mask=lambda _: 0)  # no token is ever looked at
+        spec = replace(spec, causal_block=self.causal_block, method=self.method)
+        if settings.attention not in ("auto", kind := "block-causal" if self.causal_block else "full"):
+            raise ConfigError(f"--attention {settings.attention} does not suit this model, whose is {kind}")
+        return Checkpoint(Path(), spec, default_max_model_len(spec))
+
+
+class WorkerProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a measured profile and an estimate both have."""
+
     checkpoint: str  # what `sangam serve` is given
     serve_flags: tuple[str, ...] = ()  # those that the costs depend on
     device: str
@@ -45,11 +72,19 @@ class ModelProfile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     transfer_stall: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0  # of its time, lost at each end
     round_trip_s: Seconds = 0.0005  # from a worker's report to the command that answers it
     request_s: Seconds = 0.002  # HTTP, in and out
-    step: StepCost
-    samples: tuple[Sample, ...] = ()
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "CPU"
 
     def transfer_s(self, tokens: int) -> float:
         return tokens * self.kv_token_bytes / self.link_bytes_per_s
+
+
+class ModelProfile(WorkerProfile, frozen=True, kw_only=True):
+    described: DescribedModel | msgspec.UnsetType = msgspec.UNSET
+    step: StepCost
+    samples: tuple[Sample, ...] = ()
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,7 +98,7 @@ class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 return name, profile
         raise ConfigError(
             f"--model {model!r} is not in the profile, which has {', '.join(self.models)}; "
-            "`sangam profile` measures others"
+            "`sangam profile` measures others, and without --profile they are estimated"
         )
 
 
@@ -81,24 +116,24 @@ def link_bytes_per_s(link_speed: float) -> float:
 def load_profile(name: str) -> Profile:
     """A bundled profile, or else a file."""
     if name.lower() in BUNDLED:
-        return _parse((resources.files("sangam") / "data" / "profiles" / f"{name.lower()}.json").read_bytes())
+        return _read_bundled(name.lower())
     if not os.path.lexists(os.path.expanduser(name)):
         raise ConfigError(f"--profile {name!r} is not {', '.join(BUNDLED)} or a file")
     return read_profile(Path(os.path.expanduser(name)))
 
 
+@cache
+def _read_bundled(name: str) -> Profile:
+    return read_profile(_BUNDLED_FOLDER / f"{name}.json")
+
+
 def read_profile(path: Path) -> Profile:
-    try:
-        with path.open("rb") as file:
-            return _parse(file.read(_MAX_BYTES + 1))
-    except OSError as error:
-        raise ConfigError(f"cannot read the profile {str(path)!r}: {error.strerror}") from None
-    except ConfigError as error:
-        raise ConfigError(f"profile {str(path)!r}: {error}") from None
+    return read_versioned(path, Profile, "profile", FORMAT_VERSION)
 
 
 def write_profile(profile: Profile, path: Path) -> None:
-    text = json.dumps(msgspec.to_builtins(profile), indent=2)
+    version = FORMAT_VERSION if any(model.described for model in profile.models.values()) else 1
+    text = json.dumps(msgspec.to_builtins(Profile(version, profile.models)), indent=2)
     # Each list of numbers goes on one line, and so does each sample.
     flat = r"\[[-+.,e\d\s]*\]"
     text = re.sub(rf"\[\n\s*{flat},[-+.,\w\s]*\n\s*\]|{flat}(?=,?\n)", _on_one_line, text)
@@ -110,29 +145,3 @@ def write_profile(profile: Profile, path: Path) -> None:
 
 def _on_one_line(match: re.Match[str]) -> str:
     return json.dumps(json.loads(match[0]))
-
-
-def _parse(content: bytes) -> Profile:
-    if len(content) > _MAX_BYTES:
-        raise ConfigError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-    try:
-        fields = json.loads(to_text(content), object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"line {error.lineno} is not valid JSON: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"it is not valid JSON: {error}") from None
-    if not isinstance(fields, dict) or "version" not in fields:
-        raise ConfigError('it has no "version", so it is not a profile; `sangam profile` writes one')
-    if fields["version"] not in (FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise ConfigError(f"its version is {fields['version']!r}, and this Sangam reads {FORMAT_VERSION}")
-    try:
-        return msgspec.convert(fields, Profile, strict=False)  # which takes 1e9 for a whole number
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ConfigError(str(error)) from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"{key!r} is given twice")
-    return dict(pairs)

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, Protocol
 
-from sangam.core.messages import Command, Passed
+from sangam.core.messages import Command, Passed, Preempted
 from sangam.core.step import KVTransfer
 from sangam.sim.coasting import Coaster, Scheduled
 from sangam.sim.cost import Heat
 from sangam.sim.events import Event, Events
 from sangam.sim.profiles import ModelProfile
+from sangam.sim.sources import Estimate
+from sangam.sim.stepping import Stepper
 
 
 class SimulatedStep(NamedTuple):
@@ -26,20 +28,22 @@ class WorkerListener(Protocol):
         """Only for a step that has prefills or newcomers."""
 
     def finished(self, worker: int, step: SimulatedStep, reports: list[Passed]) -> None:
-        """Only for a step that has reports."""
+        """From a Coaster, only for a step that has reports."""
+
+    def preempted(self, worker: int, report: Preempted) -> None: ...
 
 
 class SimulatedWorker:
     def __init__(
         self,
         id: int,
-        coaster: Coaster,
-        profile: ModelProfile,
+        driver: Coaster | Stepper,
+        profile: ModelProfile | Estimate,
         events: Events,
         listener: WorkerListener,
     ) -> None:
         self.id = id
-        self._coaster = coaster
+        self._driver = driver
         self.busy_s = 0.0  # in the steps launched so far
         self._profile, self._events, self._listener = profile, events, listener
         self._heat = Heat()
@@ -67,45 +71,53 @@ class SimulatedWorker:
 
     def _run(self) -> Iterator[float]:
         """Yields the times at which it goes on."""
-        coaster, events, inbox = self._coaster, self._events, self._inbox
+        driver, events, inbox = self._driver, self._events, self._inbox
         schedules_ahead = self._profile.schedules_ahead
         in_flight: SimulatedStep | None = None
         while True:
-            if in_flight is not None and not (schedules_ahead and coaster.can_schedule_ahead()):
+            if in_flight is not None and in_flight.scheduled.branches:
+                self._handle_commands()
+            if in_flight is not None and not (schedules_ahead and driver.can_schedule_ahead()):
                 if in_flight.end > events.now:
                     yield in_flight.end
                 self._finish(in_flight)
                 in_flight = None
-            self._take_commands()
+            self._handle_commands()
+            for transfer in driver.scheduler.allocate_fetches():
+                self._listener.fetch(self.id, transfer)
             earlier, in_flight = in_flight, self._launch(in_flight)
             if earlier is not None:
                 yield earlier.end
                 self._finish(earlier)
             elif in_flight is None:
                 yield inbox[0][0] if inbox else self._until_a_command()
-            if in_flight is not None and (steps := coaster.quiet_steps()):
-                in_flight = yield from self._coast(in_flight, steps)
+            if in_flight is not None and type(driver) is Coaster and (steps := driver.quiet_steps()):
+                in_flight = yield from self._coast(driver, in_flight, steps)
 
     def _until_a_command(self) -> float:
         self._wake_for = float
         return math.inf
 
-    def _take_commands(self) -> None:
+    def _handle_commands(self) -> None:
         inbox = self._inbox
         while inbox and inbox[0][0] <= self._events.now:
-            self._coaster.handle(inbox.popleft()[1])
-        for transfer in self._coaster.scheduler.allocate_fetches():
-            self._listener.fetch(self.id, transfer)
+            self._driver.handle(inbox.popleft()[1])
 
     def _launch(self, after: SimulatedStep | None) -> SimulatedStep | None:
-        scheduled = self._coaster.schedule()
+        scheduled = self._driver.schedule()
+        for report in self._driver.scheduler.take_preempted():
+            self._listener.preempted(self.id, report)
         if scheduled is None:
             return None
         cost, work = self._profile.step, scheduled.work
         start = self._events.now if after is None else after.end
-        end = start + cost.seconds(work, self._heat.at(start) if work.prefills else 0.0)
+        end = start
+        if work.prefills or work.decodes:
+            end += cost.seconds(work, self._heat.at(start) if work.prefills else 0.0)
+        if branches := scheduled.branches:
+            end += cost.seconds(branches, 0.0)
         if after is None:
-            end += cost.gap(work)
+            end += cost.gap(work._replace(decodes=work.decodes + branches.decodes) if branches else work)
         if stall := self._profile.transfer_stall:
             moved = [*scheduled.newcomers, *(seq for seq in scheduled.prefills if seq.hand_off)]
             end += stall * self._profile.transfer_s(sum(seq.footprint.tokens for seq in moved))
@@ -118,13 +130,15 @@ class SimulatedWorker:
         return launched
 
     def _finish(self, step: SimulatedStep) -> None:
-        if reports := self._coaster.finish():
+        if (reports := self._driver.finish()) or step.scheduled.step:
             self._listener.finished(self.id, step, reports)
 
-    def _coast(self, in_flight: SimulatedStep, most: int) -> Generator[float, None, SimulatedStep]:
+    def _coast(
+        self, coaster: Coaster, in_flight: SimulatedStep, most: int
+    ) -> Generator[float, None, SimulatedStep]:
         """Sleep through up to `most` equal steps, or those scheduled before a command comes."""
         cost, schedules_ahead = self._profile.step, self._profile.schedules_ahead
-        work = self._coaster.decodes()
+        work = coaster.decodes()
         seconds = cost.seconds(work, 0.0) + (0 if schedules_ahead else cost.gap(work))
         # The loop next looks at its commands when the last step skipped starts, or without overlap, ends.
         origin = in_flight.end - (seconds if schedules_ahead else 0)
@@ -144,7 +158,7 @@ class SimulatedWorker:
             return in_flight
         if not steps:
             return in_flight
-        self._coaster.coast(steps)
+        coaster.coast(steps)
         self.busy_s += steps * seconds
         end = in_flight.end + steps * seconds
         return SimulatedStep(Scheduled(work, (), ()), end - seconds, end)

@@ -13,7 +13,7 @@ from sangam.models.checkpoint import open_checkpoint
 from sangam.models.sizes import graph_sizes
 from sangam.models.workspace import activation_bytes
 from sangam.sim.fit import fit_step_cost
-from sangam.sim.profiles import ModelProfile
+from sangam.sim.profiles import DescribedModel, ModelProfile
 
 _COSTLY_SETTINGS = (
     "revision",
@@ -46,6 +46,7 @@ def measure(
         checkpoint=settings.model,
         serve_flags=_serve_flags(settings),
         device=device,
+        described=DescribedModel.of(checkpoint),
         source=f"sangam profile {__version__}: {len(samples)} steps in {samples[-1].end_s:.0f} s, "
         f"{str(pool.dtype).removeprefix('torch.')}, {weights} weights. The link's speed is assumed.",
         schedules_ahead=pool.is_cuda,

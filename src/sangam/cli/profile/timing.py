@@ -23,9 +23,8 @@ from sangam.engine.runner import PendingResult, Runner
 from sangam.engine.startup import Loaded
 from sangam.models.checkpoint import Checkpoint
 from sangam.params import SamplingParams
-from sangam.prepare.decoding import Limits, resolve
-from sangam.prepare.methods import ModelMethod
-from sangam.sim.cost import Work
+from sangam.prepare.decoding import Limits, model_limits, resolve
+from sangam.sim.cost import Work, work_of
 from sangam.sim.fit import MIN_SAMPLES
 from sangam.sim.profiles import Sample
 
@@ -81,12 +80,8 @@ class StepTimer:
             max_length=capacity.max_length,
             max_default_gen_length=None,
             stop_ids=(),
-            shifted=spec.shifted,
-            causal_block=spec.causal_block,
-            sub_block=spec.sub_block,
-            mask_id=spec.mask_id,
-            method=ModelMethod.of(checkpoint),
             prefix_caching=False,
+            **model_limits(checkpoint),
         )
 
     def time_phases(self, seconds: float, log: Callable[[str], None]) -> list[Sample]:
@@ -230,11 +225,3 @@ class _PhaseRun:
             self.loop.commands.put(Fetch(self._requests, 0, state, sender=0))
         else:
             self.loop.commands.put(Prefill(self._requests, 0, state, self._phase.role == "prefill"))
-
-
-def work_of(step: Step) -> Work:
-    sums: list[int] = []
-    for prefill in (True, False):
-        passes = [pass_ for pass_ in step.passes.values() if pass_.prefill == prefill]
-        sums += len(passes), sum(len(p.rows) for p in passes), sum(len(p.rows) * p.keys for p in passes)
-    return Work._make([*sums, sum(len(pass_.candidates) for pass_ in step.passes.values())])

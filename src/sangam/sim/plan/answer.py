@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any, Literal
 
@@ -11,8 +11,8 @@ from sangam.bench.report import Target, targets_of
 from sangam.bench.settings import LoadSettings
 from sangam.bench.words import labelled, tabulated
 from sangam.core.errors import ConfigError
-from sangam.core.settings import Settings, flag_of
-from sangam.sim.plan.sample import FEWEST_REQUESTS_A_GPU, SERVERS_MAX_MODEL_LEN, SLICE, TraceSample
+from sangam.core.settings import flag_of
+from sangam.sim.plan.sample import FEWEST_REQUESTS_A_GPU, SLICE, TraceSample
 from sangam.sim.plan.search import MOST_GPUS, Search
 from sangam.sim.plan.trials import Result
 from sangam.sim.pool import Pool
@@ -38,15 +38,19 @@ class Plan:
     def targets(self) -> list[Target]:
         return list(filter(None, targets_of(self.load)))
 
+    @property
+    def gpus(self) -> int:
+        """The search counts workers, as if each had one GPU."""
+        return self.ranking[0].gpus * self.setup.settings.tensor_parallel_size
+
     def command(self, result: Result) -> str:
-        settings: Mapping[str, Any] = asdict(self.setup.settings)
-        changed = {name: value for name, value in settings.items() if value != getattr(Settings, name)}
-        if changed["max_model_len"] == SERVERS_MAX_MODEL_LEN:
+        changed = self.setup.serve_flags()
+        if changed.get("max_model_len") == self.setup.servers_max_model_len:
             del changed["max_model_len"]
         words = ["sangam", "serve", self.setup.profile.checkpoint, *self.setup.profile.serve_flags]
         for name, value in (result.recipe.settings(result.gpus) | changed).items():
             if value is not None:
-                words += flag_of(name), str(value)
+                words += [flag_of(name)] if value is True else [flag_of(name), str(value)]
         return printable(shlex.join(words))
 
     def to_json(self) -> str:
@@ -56,6 +60,7 @@ class Plan:
             "question": self.question,
             "model": self.setup.model,
             "profile": self.setup.profile_name,
+            "hardware": self.setup.profile.device,
             "tokens_per_pass": self.setup.profile.tokens_per_pass,
             "workload": self.load.workload_name,
             "trace": self.load.trace and str(self.load.trace),
@@ -63,7 +68,7 @@ class Plan:
             "seed": self.load.seed,
             "target": target and asdict(target),
             "ttft_target": ttft_target and asdict(ttft_target),
-            "gpus": best.gpus,
+            "gpus": self.gpus,
             **self._entry(best),
             "ranking": list(map(self._entry, self.ranking)),
             "notes": self.notes,
@@ -75,9 +80,10 @@ class Plan:
         about = [
             ("Model", f"{self.setup.model} (simulated)"),
             ("Profile", f"{self.setup.profile_name}, {profile.tokens_per_pass} tokens a pass"),
+            ("Hardware", profile.device),
             ("Load", f"{self.load.workload_name or self.load.trace}, {self.requests:,} requests a run"),
             *(("Target", str(target)) for target in self.targets),
-            ("GPUs", f"{best.gpus}" + (", the fewest found" if self.question == "fewest GPUs" else "")),
+            ("GPUs", f"{self.gpus}" + (", the fewest found" if self.question == "fewest GPUs" else "")),
             ("Ranked by", "highest rate" if self.question == "highest rate" else metric),
         ]
         rows = [["layout", "tau", "theta", "rate", "mean s", "p50 s", "p99 s", f"TTFT {metric} s", "verdict"]]
@@ -116,11 +122,14 @@ def make_plan(
     gpus, rate = setup.settings.gpus, load.rate
     if gpus is not None and gpus > MOST_GPUS:
         raise ConfigError(f"--gpus must be at most {MOST_GPUS} in a plan, not {gpus}")
+    if gpus is not None and gpus % (ranks := setup.settings.tensor_parallel_size):
+        raise ConfigError(f"--gpus {gpus} is not a multiple of --tensor-parallel-size {ranks}")
+    gpus = gpus and gpus // setup.settings.tensor_parallel_size
     if rate == math.inf:
         raise ConfigError("--rate must be finite; for the highest rate, leave it out and give --gpus")
     if not load.has_target and None in (gpus, rate):
         raise ConfigError("give two or more of --gpus, --rate and a target (--latency-target, --ttft-target)")
-    sample = TraceSample(load, setup.settings.max_model_len, setup.settings.kv_cache_tokens)
+    sample = TraceSample(load, setup)
     setup = setup.but(gpus=None, max_model_len=sample.max_model_len)
     search = Search(setup, sample, pool, log, moves_kv=not colocated)
 
@@ -134,7 +143,7 @@ def make_plan(
     else:
         raise ConfigError("give --gpus or --rate, since these rows have no rate of their own")
     best = ranking[0]
-    requests, notes = len(sample.long(best.gpus)), list(sample.notes)
+    requests, notes = len(sample.long(best.gpus)), [*setup.notes, *sample.notes]
     if load.trace is not None and requests < sample.rows:
         notes.append(f"Only the first {requests:,} of {sample.rows:,} rows were run; see --requests.")
     if requests < FEWEST_REQUESTS_A_GPU * best.gpus:

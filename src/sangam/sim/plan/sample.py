@@ -9,10 +9,9 @@ from sangam.bench.settings import LoadSettings
 from sangam.bench.trace import WORKLOAD_CANVAS, Trace, load_workload, read_trace
 from sangam.core.errors import ConfigError
 from sangam.core.scheduling.capacity import USUAL_BLOCK
-from sangam.sim.setup import DEFAULT_MAX_MODEL_LEN
+from sangam.sim.setup import DEFAULT_MAX_MODEL_LEN, Setup
 
 SLICE = 8  # the most GPUs of a short run
-SERVERS_MAX_MODEL_LEN = 4096
 FEWEST_REQUESTS_A_GPU = 48  # or a run would be mostly its start, when the server is still filling
 
 _BLOCKS_A_GPU = 2500  # of a long run, up to SLICE GPUs
@@ -23,7 +22,7 @@ _SHORT_RUN = 6  # times shorter
 
 
 class TraceSample:
-    def __init__(self, settings: LoadSettings, max_model_len: int | None, pool_tokens: int | None) -> None:
+    def __init__(self, settings: LoadSettings, setup: Setup) -> None:
         if name := settings.workload_name:
             trace = Trace(load_workload(name))
             settings = replace(settings, gen_length=settings.gen_length or WORKLOAD_CANVAS[name])
@@ -31,7 +30,10 @@ class TraceSample:
             options = {key: getattr(settings, key) for key in ("time_unit", "date_order", "tokenizer")}
             trace = read_trace(settings.trace or "", **options)
         requests = Load(LoadSettings(gen_length=settings.gen_length), Trace(trace.rows)).requests()
-        limit = min(max_model_len or DEFAULT_MAX_MODEL_LEN, pool_tokens or math.inf)
+        max_model_len, causal = setup.settings.max_model_len, setup.usual_decoding().causal
+        limit = min(max_model_len or DEFAULT_MAX_MODEL_LEN, setup.settings.kv_cache_tokens or math.inf)
+        if causal:  # its context is as long as memory allows, and costs nothing until it is used
+            limit = setup.capacity("colocated").max_length
         fitting = [each for each in requests if _length(each) <= limit]
         if not fitting:
             raise ConfigError(f"every row is over {limit:,} tokens with its canvas; raise --max-model-len")
@@ -42,7 +44,8 @@ class TraceSample:
 
         self.settings, self.rows = settings, len(rows)
         self.own_rate = (len(rows) - 1) / span_s if span_s and not name else None
-        self.max_model_len = max_model_len or max(SERVERS_MAX_MODEL_LEN, max(map(_length, fitting)))
+        needed = None if causal else max(setup.servers_max_model_len, *map(_length, fitting))
+        self.max_model_len = max_model_len or needed
         self._trace = Trace(rows, timed=span_s > 0)
         self._blocks_a_request = sum(_blocks(each.max_tokens) for each in fitting) / len(fitting)
         self.notes = list(trace.notes)

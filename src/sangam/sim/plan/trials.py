@@ -9,6 +9,7 @@ from sangam.bench.load import Load
 from sangam.bench.outcome import Usage
 from sangam.bench.report import Latency, Report
 from sangam.bench.settings import LoadSettings
+from sangam.core.errors import ConfigError
 from sangam.sim.plan.recipes import Recipe
 from sangam.sim.setup import Setup
 from sangam.sim.simulation import simulate
@@ -44,6 +45,8 @@ class Result:
 
 def run(trial: Trial) -> Result:
     report = simulate(trial.setup.but(**trial.recipe.settings(trial.gpus)), trial.load, trial.rate)
+    if report.too_long:  # by its own blocks or with guidance, though the sample left out the longest rows
+        raise ConfigError(f"{report.too_long:,} requests are {report.failures[0].cause}")
     one_burst = report.requests_per_s < trial.rate / 2  # most of the run came after the last arrival
     keeps_up = not (report.failed or one_burst or backlog_grows(report))
     strain = max((getattr(figures, one.metric) / one.seconds for one, figures in report.targets), default=0.0)
