@@ -8,7 +8,7 @@ from oracle_requests import FOLDERS
 from sangam import SamplingParams
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
-from sangam.prepare.constraints import build_grammar, take_constraint
+from sangam.prepare.grammar.constraints import build_grammar, take_constraint
 from sangam.text.grammar import Grammars
 from sangam.text.vocabulary import load_vocabulary
 

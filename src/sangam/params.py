@@ -142,7 +142,7 @@ class SamplingParams:
     add_special_tokens: StrictBool | None = optional(ADD_SPECIAL_TOKENS)
     reasoning_effort: Annotated[ReasoningEffort | None, DEFAULT_IS_NONE] = _flag(REASONING_EFFORT)
 
-    # vLLM's fields for structured output, which `prepare/constraints.py` turns into a grammar.
+    # vLLM's fields for structured output, which `prepare/grammar/constraints.py` turns into a grammar.
     guided_json: compound.GuidedJson | None = optional("A JSON schema that the reply must fit.")
     guided_choice: compound.GuidedChoice | None = optional("Texts, of which the reply must be one.")
     guided_regex: compound.GuidedRegex | None = optional("A regular expression for the whole reply.")

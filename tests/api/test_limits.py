@@ -20,7 +20,7 @@ from observing import Scrape, logged
 from oracle_requests import ENDLESS
 from servers import PATIENCE_S, Server, wait_until
 
-from sangam.prepare.compile_queue import THREADS
+from sangam.prepare.grammar.compile_queue import THREADS
 from sangam.protocol.bodies import MAX_BODY_BYTES
 from sangam.server import connections
 from sangam.server.connections import MAX_STALLED_BYTES, MAX_UNFINISHED_BYTES, STALL_S, ConnectionLimits

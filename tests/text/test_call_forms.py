@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from sangam.core.errors import RequestError
-from sangam.prepare.tools import tool_use_of
+from sangam.prepare.grammar.tools import tool_use_of
 from sangam.text.call_forms import GEMMA_CALLS, XML_CALLS
 from sangam.validation.prompts import Chat
 

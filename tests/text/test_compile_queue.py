@@ -7,7 +7,7 @@ import pytest
 from servers import PATIENCE_S
 
 from sangam.core.errors import OverloadedError
-from sangam.prepare.compile_queue import THREADS, CompileQueue, source_key
+from sangam.prepare.grammar.compile_queue import THREADS, CompileQueue, source_key
 
 
 def test_new_schemas_are_bounded_while_they_are_built_and_hold_up_no_known_one():

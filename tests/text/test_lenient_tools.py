@@ -14,12 +14,12 @@ from llguidance import LLMatcher
 from text.test_call_forms import BYTES, accepts, matcher_of, sentences
 
 from sangam import RequestError, SamplingParams
-from sangam.prepare.arguments import MAX_TRACKED_KEYS, MAX_UNORDERED_KEYS
-from sangam.prepare.blame import MAX_TRIALS, compilable
-from sangam.prepare.combining import simplified
-from sangam.prepare.constraints import build_grammar, take_constraint
-from sangam.prepare.keywords import Keywords, SchemaSource, enforceable
-from sangam.prepare.tools import shown_tools
+from sangam.prepare.grammar.arguments import MAX_TRACKED_KEYS, MAX_UNORDERED_KEYS
+from sangam.prepare.grammar.bisection import MAX_TRIALS, compilable
+from sangam.prepare.grammar.combining import simplified
+from sangam.prepare.grammar.constraints import build_grammar, take_constraint
+from sangam.prepare.grammar.keywords import Keywords, SchemaSource, enforceable
+from sangam.prepare.grammar.tools import shown_tools
 from sangam.text.call_forms import GEMMA_CALLS, JSON_CALLS, XML_CALLS
 from sangam.text.trial import cause_of
 from sangam.validation.prompts import Chat

@@ -13,7 +13,7 @@ import pytest
 from grammars import grammar_of_format, judge_of
 
 from sangam import RequestError
-from sangam.prepare.keywords import MAX_DEFINITIONS, MAX_SCHEMA_DEPTH
+from sangam.prepare.grammar.keywords import MAX_DEFINITIONS, MAX_SCHEMA_DEPTH
 from sangam.validation.compound import MAX_SCHEMA_CHARS
 
 PARAM = "response_format.json_schema.schema"

@@ -9,8 +9,8 @@ from grammars import Judge
 from text.tokenizers_of_kinds import copy_model, edit_json, reference_of
 
 from sangam import LLM, SamplingParams, ToolCall
+from sangam.prepare.grammar.tools import tool_use_of
 from sangam.prepare.prompts import PromptEncoder
-from sangam.prepare.tools import tool_use_of
 from sangam.text.calls import MARKERS, spell_call
 from sangam.text.files import read_chat_template, read_named_tokens
 from sangam.text.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from oracle_requests import FOLDERS, STORY
 
 from sangam.prepare.chats import turns_of
-from sangam.prepare.tools import tool_use_of
+from sangam.prepare.grammar.tools import tool_use_of
 from sangam.text.calls import CallReader, ToolCall, spell_call
 from sangam.text.chat import ChatOptions, ChatTemplate, Message
 from sangam.validation.prompts import Chat

@@ -6,7 +6,7 @@ from copy import copy
 from typing import Any
 
 from sangam.core.errors import RequestError
-from sangam.prepare.tools import ToolUse, shown_tools
+from sangam.prepare.grammar.tools import ToolUse, shown_tools
 from sangam.text.calls import ToolCall, spell_call
 from sangam.text.chat import THINKING_SWITCHES, ChatOptions, Message
 from sangam.text.checks import check_unicode, quote, to_json

@@ -5,7 +5,7 @@ from typing import Any
 from sangam.core.errors import RequestError
 from sangam.params import NO_LIMIT, SamplingParams, merged
 from sangam.prepare.aliases import expand_aliases
-from sangam.prepare.constraints import ReplyGrammar, take_constraint
+from sangam.prepare.grammar.constraints import ReplyGrammar, take_constraint
 from sangam.prepare.samplers import RANKINGS
 
 _ENDINGS = ("min_tokens", "stop_token_ids")

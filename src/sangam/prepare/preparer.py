@@ -9,13 +9,13 @@ from sangam.core.errors import RequestError
 from sangam.core.request.state import MASKED
 from sangam.params import SamplingParams
 from sangam.prepare.aliases import expand_aliases
-from sangam.prepare.blame import compilable
 from sangam.prepare.chats import turns_of, with_effort
-from sangam.prepare.compile_queue import CompileQueue, source_key
-from sangam.prepare.constraints import ReplyGrammar, build_grammar, take_constraint
 from sangam.prepare.decoding import Limits, resolve, resolve_echo
 from sangam.prepare.defaults import Defaults
 from sangam.prepare.gap import Gap, bounded, gaps_of
+from sangam.prepare.grammar.bisection import compilable
+from sangam.prepare.grammar.compile_queue import CompileQueue, source_key
+from sangam.prepare.grammar.constraints import ReplyGrammar, build_grammar, take_constraint
 from sangam.prepare.prompts import MAX_DECODED_BYTES, PromptEncoder
 from sangam.prepare.reasoning import reasoning_of
 from sangam.prepare.request import GenerationRequest, PreparedChoice

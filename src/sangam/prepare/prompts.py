@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from sangam.core.errors import RequestError
 from sangam.core.request.state import MASKED
 from sangam.prepare.chats import chat_options, turns_of, with_effort
-from sangam.prepare.tools import ToolUse, plainly_shown, tool_use_of
+from sangam.prepare.grammar.tools import ToolUse, plainly_shown, tool_use_of
 from sangam.text.call_forms import JSON_CALLS, CallForm
 from sangam.text.chat import Message
 from sangam.text.checks import check_unicode, quote

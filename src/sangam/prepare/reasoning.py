@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from sangam.prepare.chats import thinking_switch, turns_of
-from sangam.prepare.constraints import ReplyGrammar
-from sangam.prepare.lark import ANY_TEXT, literal
+from sangam.prepare.grammar.constraints import ReplyGrammar
+from sangam.prepare.grammar.lark import ANY_TEXT, literal
 from sangam.text.thoughts import Split, ThoughtReader
 from sangam.text.vocabulary import Vocabulary
 from sangam.validation.prompts import Chat

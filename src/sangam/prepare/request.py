@@ -6,8 +6,8 @@ from typing import Any
 from sangam.core.request.decoding import Decoding
 from sangam.params import SamplingParams
 from sangam.prepare.gap import Gap
+from sangam.prepare.grammar.tools import ToolUse
 from sangam.prepare.reasoning import Reasoning
-from sangam.prepare.tools import ToolUse
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Finds the keywords for which a grammar does not compile, by trying it with fewer.
+"""Finds, by bisection, the schema keywords for which a grammar does not compile.
 
 The compiler names only a place in the grammar, or dies. A keyword of a strict schema is reported with its
 property, and any other is dropped.
@@ -9,8 +9,8 @@ import re
 from collections.abc import Awaitable, Callable, Collection
 
 from sangam.core.errors import RequestError
-from sangam.prepare.constraints import ReplyGrammar
-from sangam.prepare.keywords import Keyword
+from sangam.prepare.grammar.constraints import ReplyGrammar
+from sangam.prepare.grammar.keywords import Keyword
 
 MAX_TRIALS = 24  # after which all the keywords that are still in doubt are dropped
 
@@ -42,24 +42,24 @@ async def compilable(grammar: ReplyGrammar, check: Callable[[ReplyGrammar], Awai
             return error
         return smaller
 
-    suspects = sorted(grammar.keywords, key=lambda one: (not one.source.strict, one.name not in _STRUCTURE))
-    if isinstance(best := await tried(suspects), RequestError):
+    doubtful = sorted(grammar.keywords, key=lambda one: (not one.source.strict, one.name not in _STRUCTURE))
+    if isinstance(best := await tried(doubtful), RequestError):
         raise best  # no schema is to blame
-    # The first `sound` suspects compile together, and the first `faulty` do not.
+    # The first `sound` doubtful compile together, and the first `faulty` do not.
     culprits: list[Keyword] = []
-    sound, faulty = 0, len(suspects)
-    while trials < MAX_TRIALS or suspects[sound].source.strict:
+    sound, faulty = 0, len(doubtful)
+    while trials < MAX_TRIALS or doubtful[sound].source.strict:
         if faulty == sound + 1:
-            culprit = suspects.pop(sound)
+            culprit = doubtful.pop(sound)
             if culprit.source.strict:
                 cause = f"its `{culprit.name}` does not compile ({_PREAMBLE.sub('', str(fault)).rstrip(':')})"
                 raise culprit.source.unenforceable(cause, grammar.keywords[culprit])
             culprits.append(culprit)
-            count = faulty = len(suspects)
+            count = faulty = len(doubtful)
         else:
-            structure = sum(one.name in _STRUCTURE for one in suspects[sound:faulty])
+            structure = sum(one.name in _STRUCTURE for one in doubtful[sound:faulty])
             count = sound + structure if 0 == sound < structure < faulty else (sound + faulty) // 2
-        if isinstance(outcome := await tried(culprits + suspects[count:]), RequestError):
+        if isinstance(outcome := await tried(culprits + doubtful[count:]), RequestError):
             fault, faulty = outcome, count
         else:
             best, sound = outcome, count

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sangam.core.errors import RequestError
-from sangam.prepare.arguments import GemmaArguments, XmlArguments, any_order_rule
-from sangam.prepare.keywords import Keywords, SchemaSource
-from sangam.prepare.lark import ANY_BYTES, ANY_TEXT, Rules, UnspellableError, literal, text_without
-from sangam.prepare.schemas import part_rule, rewritten
+from sangam.prepare.grammar.arguments import GemmaArguments, XmlArguments, any_order_rule
+from sangam.prepare.grammar.keywords import Keywords, SchemaSource
+from sangam.prepare.grammar.lark import ANY_BYTES, ANY_TEXT, Rules, UnspellableError, literal, text_without
+from sangam.prepare.grammar.schemas import part_rule, rewritten
 from sangam.text.call_forms import GEMMA_CALLS, GEMMA_QUOTE, JSON_CALLS, XML_CALLS, CallForm, JsonPatterns
 from sangam.text.calls import CallReader, spell_name
 from sangam.text.checks import quote, to_json

@@ -1,15 +1,15 @@
 """Turns JSON schemas into llguidance grammars whose every sentence is valid, with no free whitespace.
 
 A strict schema is rewritten only in ways that allow the same values or fewer. What is left that llguidance
-cannot enforce makes it refuse the grammar when that is compiled, and `blame.py` then finds the keyword.
+cannot enforce makes it refuse the grammar when that is compiled, and `bisection.py` finds the keyword.
 """
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from sangam.prepare.combining import parts_of, simplified
-from sangam.prepare.keywords import DEFINITION, Keywords, SchemaSource, enforceable
+from sangam.prepare.grammar.combining import parts_of, simplified
+from sangam.prepare.grammar.keywords import DEFINITION, Keywords, SchemaSource, enforceable
 from sangam.text.checks import quote
 
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from sangam.prepare.combining import parts_of
-from sangam.prepare.keywords import DEFINITION, MAX_SCHEMA_DEPTH, type_of, types_of
-from sangam.prepare.lark import ANY_BYTES, Rules, UnspellableError, literal, text_without
-from sangam.prepare.schemas import part_rule, with_definitions
-from sangam.prepare.strings import string_pattern
+from sangam.prepare.grammar.combining import parts_of
+from sangam.prepare.grammar.keywords import DEFINITION, MAX_SCHEMA_DEPTH, type_of, types_of
+from sangam.prepare.grammar.lark import ANY_BYTES, Rules, UnspellableError, literal, text_without
+from sangam.prepare.grammar.schemas import part_rule, with_definitions
+from sangam.prepare.grammar.strings import string_pattern
 from sangam.text.call_forms import BARE_KEY, GEMMA_QUOTE, PARAMETER_END, PYTHON_WORDS
 
 MAX_TRACKED_KEYS = 63  # llguidance keeps those written as the bits of one number; its last is for others

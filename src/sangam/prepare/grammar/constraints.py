@@ -10,11 +10,11 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from sangam.core.errors import RequestError
-from sangam.prepare.arguments import any_order_rule
-from sangam.prepare.keywords import Keyword, Keywords, SchemaSource
-from sangam.prepare.lark import Rules, UnspellableError
-from sangam.prepare.schemas import rewritten
-from sangam.prepare.tools import ToolUse, tool_use_of
+from sangam.prepare.grammar.arguments import any_order_rule
+from sangam.prepare.grammar.keywords import Keyword, Keywords, SchemaSource
+from sangam.prepare.grammar.lark import Rules, UnspellableError
+from sangam.prepare.grammar.schemas import rewritten
+from sangam.prepare.grammar.tools import ToolUse, tool_use_of
 from sangam.text.call_forms import JSON_CALLS, CallForm
 from sangam.text.checks import quote
 from sangam.text.thoughts import ThoughtForm

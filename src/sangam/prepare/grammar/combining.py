@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import permutations, product
 from typing import Any
 
-from sangam.prepare.keywords import DEFINITION, MAX_SCHEMA_DEPTH, SchemaSource, type_of, types_of
+from sangam.prepare.grammar.keywords import DEFINITION, MAX_SCHEMA_DEPTH, SchemaSource, type_of, types_of
 
 _APPLIED = ("allOf", "$ref", "anyOf", "oneOf")
 _LISTS = ("enum", "properties", "required")

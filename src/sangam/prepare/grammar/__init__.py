@@ -1,0 +1,1 @@
+"""From a request's schemas, tools and other constraints to one grammar for llguidance."""
