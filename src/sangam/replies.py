@@ -13,7 +13,7 @@ from sangam.core.timing import Timings
 from sangam.prepare.request import PreparedChoice
 from sangam.text.calls import ToolCall
 from sangam.text.detokenizer import Detokenizer, Preview
-from sangam.text.infill import Gaps
+from sangam.text.infill import GapReader
 from sangam.text.thoughts import Split
 from sangam.text.vocabulary import Vocabulary
 
@@ -96,9 +96,9 @@ class Choice:
             self._echo = prepared.reasoning.given
         self._calls = prepared.tool_use.reader() if prepared.tool_use else None
 
-    def new_gaps(self) -> Gaps | None:
+    def new_gaps(self) -> GapReader | None:
         stop_ids = () if self.prepared.params.ignore_eos else self._vocabulary.stop_ids
-        return Gaps(self.prepared.decoding.template, stop_ids) if self.prepared.infill else None
+        return GapReader(self.prepared.decoding.template, stop_ids) if self.prepared.infill else None
 
     def cancel(self) -> None:
         self.generation.cancel()

@@ -79,7 +79,7 @@ class ResponseBody(TypedDict, Generic[T]):
     usage: NotRequired[UsageReport | None]
 
 
-class BaseAnswer(ABC):
+class Answer(ABC):
     """Writes the response to a running request. Leaving its `with` block cancels what is left of that.
 
     Read it once: with `events` if `stream`, and otherwise with `whole`. Its counts grow as it is read, so
@@ -146,7 +146,7 @@ class BaseAnswer(ABC):
         self.completion_tokens += reply.completion_tokens
 
 
-class Answer(BaseAnswer):
+class ChoicesAnswer(Answer):
     """A response that lists choices, as OpenAI's chats and completions do."""
 
     whole_object: ClassVar[str]

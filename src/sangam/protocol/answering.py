@@ -9,7 +9,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError
-from sangam.protocol.answer import BaseAnswer
+from sangam.protocol.answer import Answer
 from sangam.protocol.chat import ChatAnswer
 from sangam.protocol.completions import CompletionAnswer
 from sangam.protocol.errors import MESSAGES, is_anthropic
@@ -25,7 +25,7 @@ from sangam.protocol.translation import TranslatedBody
 from sangam.validation.foreign import unknown_fields
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-FORMATS: dict[str, type[BaseAnswer]] = {
+FORMATS: dict[str, type[Answer]] = {
     CHAT: ChatAnswer,
     COMPLETIONS: CompletionAnswer,
     RESPONSES: ResponsesAnswer,
@@ -46,7 +46,7 @@ class TokenCount(TypedDict):
 
 async def start_answer(
     llm: AsyncLLM, model_name: str, route: str, fields: Mapping[str, Any], large: bool = False
-) -> BaseAnswer:
+) -> Answer:
     """A `large` body is validated in a thread. `errors.describe` gives the response to any error."""
     name = check_model(fields.get("model"), served_names(model_name, llm.settings))
     if fields.get("model") == model_name:

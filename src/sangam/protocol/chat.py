@@ -11,7 +11,7 @@ from sangam.core.errors import RequestError
 from sangam.core.request.decoding import TokenScore
 from sangam.params import Alternatives
 from sangam.prepare.request import GenerationRequest
-from sangam.protocol.answer import Answer, BaseChoice, GenerationBody, ResponseBody
+from sangam.protocol.answer import BaseChoice, ChoicesAnswer, GenerationBody, ResponseBody
 from sangam.protocol.logprobs import RankedScore
 from sangam.replies import Reply, Submission
 from sangam.text.calls import ToolCall
@@ -90,7 +90,7 @@ class _ChatChunkChoice(BaseChoice):
     logprobs: _ChatScores | None
 
 
-class ChatAnswer(Answer):
+class ChatAnswer(ChoicesAnswer):
     body_type = ChatBody
     summary = "Answer a conversation."
     whole_type, chunk_type = ResponseBody[_ChatChoice], ResponseBody[_ChatChunkChoice]

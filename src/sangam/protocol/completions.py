@@ -11,7 +11,7 @@ from sangam.core.request.decoding import TokenScore
 from sangam.params import NO_LIMIT
 from sangam.prepare.prompts import split_prompts
 from sangam.prepare.request import GenerationRequest, PreparedChoice
-from sangam.protocol.answer import Answer, BaseChoice, GenerationBody, ResponseBody
+from sangam.protocol.answer import BaseChoice, ChoicesAnswer, GenerationBody, ResponseBody
 from sangam.protocol.logprobs import Offsets, Speller
 from sangam.replies import Reply
 from sangam.validation.checked import Int, checked, checked_as, expecting, optional
@@ -67,7 +67,7 @@ class CompletionChoice(BaseChoice):
     logprobs: _CompletionScores | None
 
 
-class CompletionAnswer(Answer):
+class CompletionAnswer(ChoicesAnswer):
     body_type: ClassVar[type[GenerationBody]] = CompletionBody
     summary = "Continue a prompt, or fill the gaps in a text."
     whole_type: ClassVar[Any] = ResponseBody[CompletionChoice]

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from sangam.core.errors import RequestError
 from sangam.prepare.request import GenerationRequest
-from sangam.protocol.answer import BaseAnswer, GenerationBody
+from sangam.protocol.answer import Answer, GenerationBody
 from sangam.protocol.fim import gap_request
 from sangam.replies import Reply, Submission
 from sangam.text.checks import check_unicode
@@ -122,7 +122,7 @@ class _IndentLimit:
         return text
 
 
-class InfillAnswer(BaseAnswer):
+class InfillAnswer(Answer):
     body_type = InfillBody
     summary = "Fill the gap between a prefix and a suffix, as llama.cpp does."
     whole_type, chunk_type = _Result | list[_Result], _Result

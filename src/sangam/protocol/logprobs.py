@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sangam.core.request.decoding import TokenScore
-from sangam.text.infill import Gaps
+from sangam.text.infill import GapReader
 from sangam.text.tokenizer import Tokenizer
 
 
@@ -59,7 +59,7 @@ class Speller:
 class Offsets:
     """Counts the characters of a reply's text, token by token."""
 
-    def __init__(self, speller: Speller, gaps: Gaps | None, opening: str) -> None:
+    def __init__(self, speller: Speller, gaps: GapReader | None, opening: str) -> None:
         """`opening` is the text before the first token, as an infill has."""
         self._speller, self._gaps = speller, gaps
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

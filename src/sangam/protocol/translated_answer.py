@@ -8,7 +8,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from sangam.protocol.answer import BaseAnswer
+from sangam.protocol.answer import Answer
 from sangam.protocol.translation import Json, TranslatedBody
 from sangam.replies import Reply, Submission
 from sangam.text.calls import ToolCall
@@ -34,7 +34,7 @@ class TokenIds(TypedDict):
     prompt_token_ids: NotRequired[list[int]]
 
 
-class TranslatedAnswer(BaseAnswer):
+class TranslatedAnswer(Answer):
     """A response that is a list of parts, each opened, extended and closed by events.
 
     An unstreamed reply is written by the same steps as a stream, so the two cannot differ.

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from sangam.core.timing import Timings
-from sangam.protocol.answer import BaseAnswer
+from sangam.protocol.answer import Answer
 from sangam.protocol.errors import describe
 from sangam.protocol.likelihood import LikelihoodResponse
 
@@ -54,7 +54,7 @@ class Record(msgspec.Struct, kw_only=True):
         self.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
         self.forward_passes = usage["forward_passes"]
 
-    def add(self, answer: BaseAnswer, arrived: float) -> None:
+    def add(self, answer: Answer, arrived: float) -> None:
         """Take in an answer that has ended. `arrived` is by the monotonic clock."""
         generations = [choice.generation for choice in answer.submission.choices]
         states = [generation.state for generation in generations]

@@ -8,8 +8,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sangam.core.errors import RequestError
 from sangam.core.request.state import RequestState
+from sangam.text.grammar_position import GrammarPosition
 from sangam.text.lru import LRUCache, grammar_size
-from sangam.text.position import GrammarPosition
 from sangam.text.tokenizer import Tokenizer
 from sangam.text.trial import cause_of
 from sangam.text.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from itertools import groupby
 from sangam.core.request.state import MASKED
 
 
-class Gaps:
+class GapReader:
     """Follows an infill's tokens, and drops those from a stop token to the end of its gap."""
 
     def __init__(self, template: Sequence[int], stop_ids: Collection[int]) -> None:
