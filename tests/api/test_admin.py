@@ -1,5 +1,6 @@
 """The routes that pause a server and change its weights. Its model caches prefixes, and has two ranks."""
 
+import json
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -115,7 +116,12 @@ def test_a_bad_folder_gets_a_400_and_changes_nothing(server, tmp_path):
     short = spoiled("short") / "model.safetensors"
     short.write_bytes(short.read_bytes()[:-100])
     (pickled := spoiled("pickled") / "model.safetensors").rename(pickled.with_name("pytorch_model.bin"))
+    tokens = json.loads((file := spoiled("tokens") / "tokenizer.json").read_text())
+    vocab = tokens["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    file.write_text(json.dumps(tokens))
     folders = {
+        file.parent: "is 'b', and the server's 'a'",
         tmp_path / "absent": "is not a folder",
         short: "is not a folder",
         short.parent: "truncated",
@@ -140,6 +146,7 @@ def test_a_bad_folder_gets_a_400_and_changes_nothing(server, tmp_path):
         ("/update_weights_from_disk", {}, "model_path"),
         ("/update_weights_from_disk", {"model_path": "a\0"}, "model_path"),
         ("/update_weights_from_disk", {"model_path": str(SDAR), "weight_version": ""}, "weight_version"),
+        ("/update_weights_from_disk", {"model_path": str(SDAR), "weight_version": 1.5}, "an integer, or"),
         ("/update_weights_from_disk", {"model_path": str(SDAR), "load_format": "pt"}, "load_format"),
         ("/update_weights", {"update_info": {"ipc_handles_pickled": "gAQu"}}, "nothing that is pickled"),
         ("/init_weight_transfer_engine", {"init_info": {}}, "master_address"),

@@ -62,6 +62,8 @@ def test_llm_takes_tensors_a_folder_and_sleep(fresh, new):
     llm.wake_up()
     assert scores(llm.generate(PROMPT, PARAMS)) == llm.expected
     assert [llm.update_weights(new, version) for version in (5, None, None)] == ["5", "6", "7"]
+    with pytest.raises(RequestError, match="not valid Unicode"):
+        llm.update_weights(new, "\ud800")
 
 
 async def until(condition):

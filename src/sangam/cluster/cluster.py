@@ -80,7 +80,7 @@ class Cluster:
         welcome = make_welcome(settings, checkpoint, vocabulary)
         self.digest = digest_of(welcome, checkpoint)
         self._members = Members(self._token, welcome, self._receive, self._bury, self._task_ended)
-        self.admin = Admin(settings, checkpoint.spec, self._members, self)
+        self.admin = Admin(settings, checkpoint.spec, vocabulary.tokenizer, self._members, self)
         self.broken = asyncio.Event()  # one of its own tasks has died, so it serves no more
         self._router, self._controller = make_router(settings, self._send)
         self._activity = activity or Activity()

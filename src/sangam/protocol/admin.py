@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from sangam.cluster.weights.messages import Backend, JoinTrainer, TensorInfo
 from sangam.core.errors import RequestError
@@ -42,7 +42,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 class FinishBody(AdminBody):
-    weight_version: str | int | None = None
+    weight_version: SkipValidation[str | int | None] = None  # the ledger checks it, as it does for Python
 
 
 class DiskBody(FinishBody):

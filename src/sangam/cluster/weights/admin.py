@@ -12,11 +12,11 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, get_args
 
 from sangam.cluster.members import Member, Members
 from sangam.cluster.weights.crew import Crew
+from sangam.cluster.weights.folders import check_folder
 from sangam.cluster.weights.gate import Gate
 from sangam.cluster.weights.ledger import Ledger
 from sangam.cluster.weights.messages import (
@@ -34,8 +34,8 @@ from sangam.cluster.weights.messages import (
 from sangam.core.errors import ConfigError, RequestError, SangamError
 from sangam.core.settings import Settings
 from sangam.models.spec import ModelSpec
-from sangam.models.updates import open_update, stamp_of
 from sangam.text.checks import quote
+from sangam.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,13 +80,21 @@ def _in_turn(
 
 
 class Admin:
-    def __init__(self, settings: Settings, spec: ModelSpec, members: Members, served: Served) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        tokenizer: Tokenizer | None,
+        members: Members,
+        served: Served,
+    ) -> None:
         self.ledger = Ledger()
         self.prefix_salt = ""  # is put before every `cache_salt`, so a new one drops the cached prefixes
         self.asleep: set[Tag] = set()
         self.gate = Gate(settings, self._refusal, lambda: self._changing or self._pause == "keep")
         self.crew = Crew(members)
         self._settings, self._spec, self._members, self._served = settings, spec, members, served
+        self._tokenizer = None if settings.tokenizer else tokenizer  # the flag overrules any folder's
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._pause: PauseMode | None = None
@@ -160,14 +168,10 @@ class Admin:
         abort: bool = False,
         pause: bool = False,
     ) -> str:
-        name, folder = self.ledger.next_version(version), Path(os.path.expanduser(path))
-        try:
-            folder = await asyncio.to_thread(folder.resolve)  # a link such as `latest` may move on
-            stamp = await asyncio.to_thread(lambda: stamp_of(open_update(folder, self._spec)))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise RequestError(str(error), "model_path") from None
+        name = self.ledger.next_version(version)
+        source = await asyncio.to_thread(check_folder, path, self._spec, self._tokenizer)
         async with self._idle(abort):
-            workers, source = self._workers(), FromFolder(str(folder), stamp)
+            workers = self._workers()
             names = await self._write(workers, source)
             self._pause = self._pause or ("wait" if pause else None)
             return self._commit(workers, names, name, source)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from sangam.cluster.members import Member
 from sangam.cluster.weights.messages import FromFolder
 from sangam.core.errors import RequestError
+from sangam.text.checks import check_unicode
 
 _MAX_VERSION_LENGTH = 256
 
@@ -32,6 +33,7 @@ class Ledger:
                 f"`weight_version` must be an integer, or 1 to {_MAX_VERSION_LENGTH} characters",
                 "weight_version",
             )
+        check_unicode(str(given), "weight_version")  # every reply would repeat it
         return str(given)
 
     def lose(self, names: set[str], cause: str) -> None:
