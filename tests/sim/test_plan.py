@@ -103,7 +103,7 @@ def test_auto_can_win_and_the_plan_then_warns_of_transfers(monkeypatch, question
 def test_a_target_on_the_first_token_sets_the_rate_and_the_gpus():
     best = plan_of(gpus=1, ttft_target=0.4, latency_target=100).ranking[0]
     assert best.ttft_s.p99 <= 0.4 < best.latency_s.p99
-    assert plan_of(rate=1.5 * best.rate, ttft_target=0.4).ranking[0].gpus == 2
+    assert plan_of(rate=1.5 * best.rate, ttft_target=0.4).ranking[0].workers == 2
 
 
 def test_the_highest_rate_meets_the_target_and_a_tenth_more_does_not():
@@ -118,8 +118,8 @@ def test_the_highest_rate_meets_the_target_and_a_tenth_more_does_not():
 def test_one_gpu_fewer_than_the_fewest_misses_the_target():
     best = plan_of(rate=25, latency_target=0.8).ranking[0]
     assert best.meets
-    assert best.gpus > 1
-    fewer = plan_of(gpus=best.gpus - 1, rate=25, latency_target=0.8)
+    assert best.workers > 1
+    fewer = plan_of(gpus=best.workers - 1, rate=25, latency_target=0.8)
     assert not any(result.meets for result in fewer.ranking)
     assert "No setting tried is good enough" in fewer.to_text()
 

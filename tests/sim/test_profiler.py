@@ -1,5 +1,7 @@
 import json
+import shutil
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +9,9 @@ import torch
 from click.testing import CliRunner
 from oracle_requests import FOLDERS
 
+from sangam.bench.load import Load
+from sangam.bench.settings import LoadSettings
+from sangam.bench.trace import Row, Trace
 from sangam.cli import sangam
 from sangam.cli.profile import timing
 from sangam.core.errors import ConfigError
@@ -16,6 +21,10 @@ from sangam.engine.startup import load
 from sangam.models.checkpoint import open_checkpoint
 from sangam.sim.fit import MIN_SAMPLES
 from sangam.sim.profiles import read_profile
+from sangam.sim.setup import Setup
+from sangam.sim.simulation import simulate
+
+GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +66,30 @@ def test_a_profile_with_few_slots_serves_a_simulation_with_many(tmp_path):
     flags = ("--device", "cpu", "--seconds", 0.1, "--max-model-len", 96, "--max-num-seqs", 1)
     run("profile", FOLDERS["tiny-dream"], *flags, "-o", path)
     assert json.loads(run("simulate", "--profile", path, "--requests", 3, "--json"))["completed"] == 3
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        ("sdar-moe", "unmask"),
+        ("fast-dllm", "unmask"),
+        ("LLaDA2.2-tiny", "edit"),
+        ("nemotron", "speculate"),
+        ("diffusion-gemma", "denoise"),
+    ],
+)
+def test_each_family_is_timed_and_simulated_with_its_own_method(model, method, tmp_path):
+    folder, path = shutil.copytree(GOLDEN / model, tmp_path / model), tmp_path / "cpu.json"
+    run("profile", folder, "--device", "cpu", "--seconds", 0.1, "--max-model-len", 96, "-o", path)
+    shutil.rmtree(folder)  # the profile must be enough
+    setup = Setup.choose(Settings(), str(path))
+    usual = setup.usual_decoding()
+    assert (usual.causal, usual.method, setup.notes) == (True, method, ())
+    [profile] = read_profile(path).models.values()
+    decodes = [sample.work for sample in profile.samples if sample.work.decodes]
+    assert max(work.decode_rows / work.decodes for work in decodes) <= 2 * usual.block_length
+    report = simulate(setup, Load(LoadSettings(requests=2, gen_length=32), Trace([Row(0, 40, 32)])))
+    assert report.completed == 2
 
 
 @pytest.mark.parametrize(("row_s", "most_s"), [(1e-5, 3.3), (2e-4, 3.6), (1e-2, 45)])

@@ -21,7 +21,7 @@ Measure = Callable[[float], Report]
 _MOST_DOUBLINGS = 16
 _IDLE_OVERLAP = 0.2  # when fewer requests than this meet another, a lower rate would hardly help
 _AT_ONCE = 0.05  # when arrivals take less of a run than this, a higher rate would hardly hurt
-_STEADY_TARGETS = 5  # arrivals that last this many latency targets overstate a rate by a fifth at most
+STEADY_TARGETS = 5  # arrivals that last this many latency targets overstate a rate by a fifth at most
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _sweep(runs: Mapping[float, Report], note: str | None = None) -> Sweep:
             notes.append(f"Without the rows that are too long, {sweep.max_rate:g}/s is {served:.3g}/s.")
         # A target on the first token alone says nothing of how long a request stays.
         stay_s = best.target.seconds if best.target else best.latency_s.p99 or 0.0
-        if not note and _arrivals_s(best) < _STEADY_TARGETS * stay_s:
+        if not note and _arrivals_s(best) < STEADY_TARGETS * stay_s:
             notes.append(
                 f"At {sweep.max_rate:g}/s the requests arrive within {_arrivals_s(best):.1f} s, too short "
                 "for a queue to build. A longer run may miss the target at that rate: raise --requests."

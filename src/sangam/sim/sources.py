@@ -14,6 +14,7 @@ from sangam.models.checkpoint import Checkpoint, open_checkpoint
 from sangam.models.families import FAMILIES
 from sangam.models.sharding import shard_of
 from sangam.models.sizes import TOO_BIG
+from sangam.models.spec import ModelSpec
 from sangam.sim.hardware import CARDS, Card, load_card
 from sangam.sim.profiles import ModelProfile, WorkerProfile, load_profile, short_name
 from sangam.sim.roofline import ITEMSIZE, Efficiencies, MatrixFormat, Roofline, weight_bytes
@@ -71,6 +72,10 @@ def find_costs(
     return _estimated(settings, name, measured.checkpoint, checkpoint, hardware, card, link)
 
 
+def usual_tokens_per_pass(spec: ModelSpec) -> str:
+    return "16" if spec.method == "denoise" else "1-3"
+
+
 def _bundled(model: str | None) -> tuple[str, ModelProfile] | None:
     """A folder or another owner's model may have one of the names, and yet another config."""
     models = load_profile(_MEASURED_CARD).models
@@ -112,7 +117,7 @@ def _estimated(
         device=card.name,
         source="Step times are an estimate, from the model's config and the specifications of the "
         f"{card.name}. `sangam profile` measures them.",
-        tokens_per_pass="16" if spec.method == "denoise" else "1-3",
+        tokens_per_pass=usual_tokens_per_pass(spec),
         memory_bytes=memory.available,
         kv_token_bytes=spec.kv_groups[0].token_size * ITEMSIZE,
         step_row_bytes=0,  # `Setup` sizes the buffers themselves

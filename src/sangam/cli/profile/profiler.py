@@ -14,6 +14,7 @@ from sangam.models.sizes import graph_sizes
 from sangam.models.workspace import activation_bytes
 from sangam.sim.fit import fit_step_cost
 from sangam.sim.profiles import DescribedModel, ModelProfile
+from sangam.sim.sources import usual_tokens_per_pass
 
 _COSTLY_SETTINGS = (
     "revision",
@@ -36,6 +37,7 @@ def measure(
     device = torch.cuda.get_device_name(pool.device) if pool.is_cuda else "CPU"
     rows = loaded.capacity.step_rows
     activations = activation_bytes(spec, rows, pool.dtype)
+    pools_bytes = sum(group.pool.nbytes for group in loaded.runner.slots.kv_groups)
     unused = measure_memory(pool.device, settings.gpu_memory_utilization)
 
     log(f"timing steps on {device} for {seconds:g} s")
@@ -49,9 +51,10 @@ def measure(
         described=DescribedModel.of(checkpoint),
         source=f"sangam profile {__version__}: {len(samples)} steps in {samples[-1].end_s:.0f} s, "
         f"{str(pool.dtype).removeprefix('torch.')}, {weights} weights. The link's speed is assumed.",
+        tokens_per_pass=usual_tokens_per_pass(spec),
         schedules_ahead=pool.is_cuda,
-        memory_bytes=pool.nbytes + activations + int(unused.available * unused.pool_share),
-        kv_token_bytes=pool.nbytes // (loaded.capacity.pages * loaded.capacity.page_size),
+        memory_bytes=pools_bytes + activations + int(unused.available * unused.pool_share),
+        kv_token_bytes=spec.kv_groups[0].token_size * pool.itemsize,
         step_row_bytes=activations // rows,
         link_bytes_per_s=link_bytes_per_s,
         step=fit_step_cost(samples, graph_sizes(spec, rows) if graphed else ()),

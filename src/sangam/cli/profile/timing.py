@@ -13,6 +13,7 @@ import torch
 from sangam.core.errors import ConfigError
 from sangam.core.messages import Decode, Fetch, Passed, Preempted, Prefill, Release, Report, Stepped
 from sangam.core.request.decoding import Decoding
+from sangam.core.request.methods.choice import Methods
 from sangam.core.request.passes import PassBuilder
 from sangam.core.request.state import RequestState
 from sangam.core.scheduling.capacity import USUAL_BLOCK
@@ -74,6 +75,9 @@ class StepTimer:
         self.block = spec.block_length or spec.causal_block or USUAL_BLOCK
         if capacity.max_length <= (least := max(self.block, USUAL_BLOCK)):
             raise ConfigError(f"--max-model-len and --kv-cache-tokens must leave room for a block of {least}")
+        scale = max(self.block // USUAL_BLOCK, 1)  # a block of 32 or more takes about 16 passes
+        self.builder = PassBuilder(spec.shifted, (scale, 3 * scale))
+        self.methods = Methods(forced_commits=(scale, 3 * scale), draft_adapter=checkpoint.draft_adapter)
         self.clock = _Clock(loaded.runner.slots.kv.pool.is_cuda)
         self.ids = self.rng.choices(range(spec.vocab_size), k=2 * capacity.prefill_rows)
         self._limits = Limits(
@@ -172,10 +176,7 @@ class _PhaseRun:
         # Activations were allocated for the loaded budget, so it may only be lowered.
         capacity = timer.loaded.capacity
         capacity = replace(capacity, token_budget=min(phase.token_budget, capacity.token_budget))
-        scale = max(timer.block // USUAL_BLOCK, 1)  # a block of 32 or more takes about 16 passes
-        self._scheduler = Scheduler(
-            capacity, PassBuilder(self._runner.model.spec.shifted, (scale, 3 * scale))
-        )
+        self._scheduler = Scheduler(capacity, timer.builder, methods=timer.methods)
         self.loop = WorkerLoop(self._scheduler, cast(Runner, self), self, self._report, timer.clock.on_gpu)
         for number in range(phase.clients):
             # Most begin in mid-block, as in a steady state.

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 from sangam.bench.report import Target, targets_of
 from sangam.bench.settings import LoadSettings
+from sangam.bench.sweep import STEADY_TARGETS
 from sangam.bench.words import labelled, tabulated
 from sangam.core.errors import ConfigError
 from sangam.core.settings import flag_of
-from sangam.sim.plan.sample import FEWEST_REQUESTS_A_GPU, SLICE, TraceSample
+from sangam.sim.plan.sample import FEWEST_REQUESTS_A_WORKER, SLICE, TraceSample
 from sangam.sim.plan.search import MOST_GPUS, Search
 from sangam.sim.plan.trials import Result
 from sangam.sim.pool import Pool
@@ -40,15 +41,15 @@ class Plan:
 
     @property
     def gpus(self) -> int:
-        """The search counts workers, as if each had one GPU."""
-        return self.ranking[0].gpus * self.setup.settings.tensor_parallel_size
+        return self.ranking[0].workers * self.setup.settings.tensor_parallel_size
 
     def command(self, result: Result) -> str:
         changed = self.setup.serve_flags()
-        if changed.get("max_model_len") == self.setup.servers_max_model_len:
+        causal = self.setup.usual_decoding().causal  # then the server's default also depends on its memory
+        if changed.get("max_model_len") == self.setup.servers_max_model_len and not causal:
             del changed["max_model_len"]
         words = ["sangam", "serve", self.setup.profile.checkpoint, *self.setup.profile.serve_flags]
-        for name, value in (result.recipe.settings(result.gpus) | changed).items():
+        for name, value in (result.recipe.settings(result.workers) | changed).items():
             if value is not None:
                 words += [flag_of(name)] if value is True else [flag_of(name), str(value)]
         return printable(shlex.join(words))
@@ -61,6 +62,7 @@ class Plan:
             "model": self.setup.model,
             "profile": self.setup.profile_name,
             "hardware": self.setup.profile.device,
+            "estimated": self.setup.estimated,
             "tokens_per_pass": self.setup.profile.tokens_per_pass,
             "workload": self.load.workload_name,
             "trace": self.load.trace and str(self.load.trace),
@@ -88,7 +90,7 @@ class Plan:
         ]
         rows = [["layout", "tau", "theta", "rate", "mean s", "p50 s", "p99 s", f"TTFT {metric} s", "verdict"]]
         for result in self.ranking:
-            settings = result.recipe.settings(result.gpus)
+            settings = result.recipe.settings(result.workers)
             chosen = [str(settings.get(name, "-") or "default") for name in _CHOSEN]
             figures = *astuple(result.latency_s), getattr(result.ttft_s, metric)
             latencies = [f"{seconds:.2f}" for seconds in figures]
@@ -104,7 +106,7 @@ class Plan:
     def _entry(self, result: Result) -> dict[str, Any]:
         return {
             **dict.fromkeys(_CHOSEN),
-            **result.recipe.settings(result.gpus),
+            **result.recipe.settings(result.workers),
             "rate": result.rate,
             "latency_s": asdict(result.latency_s),
             "ttft_s": asdict(result.ttft_s),
@@ -122,9 +124,9 @@ def make_plan(
     gpus, rate = setup.settings.gpus, load.rate
     if gpus is not None and gpus > MOST_GPUS:
         raise ConfigError(f"--gpus must be at most {MOST_GPUS} in a plan, not {gpus}")
-    if gpus is not None and gpus % (ranks := setup.settings.tensor_parallel_size):
+    ranks = setup.settings.tensor_parallel_size
+    if gpus is not None and gpus % ranks:
         raise ConfigError(f"--gpus {gpus} is not a multiple of --tensor-parallel-size {ranks}")
-    gpus = gpus and gpus // setup.settings.tensor_parallel_size
     if rate == math.inf:
         raise ConfigError("--rate must be finite; for the highest rate, leave it out and give --gpus")
     if not load.has_target and None in (gpus, rate):
@@ -135,19 +137,23 @@ def make_plan(
 
     question: Question
     if gpus is not None and rate is not None:
-        question, ranking = "lowest latency", search.at_rate(gpus, rate)
+        question, ranking = "lowest latency", search.at_rate(gpus // ranks, rate)
     elif gpus is not None:
-        question, ranking = "highest rate", search.highest_rate(gpus)
+        question, ranking = "highest rate", search.highest_rate(gpus // ranks)
     elif rate := rate or sample.own_rate:
-        question, ranking = "fewest GPUs", search.fewest_gpus(rate)
+        question, ranking = "fewest GPUs", search.fewest_workers(rate)
     else:
         raise ConfigError("give --gpus or --rate, since these rows have no rate of their own")
     best = ranking[0]
-    requests, notes = len(sample.long(best.gpus)), [*setup.notes, *sample.notes]
+    requests, notes = len(sample.long(best.workers)), [*setup.notes, *sample.notes]
     if load.trace is not None and requests < sample.rows:
         notes.append(f"Only the first {requests:,} of {sample.rows:,} rows were run; see --requests.")
-    if requests < FEWEST_REQUESTS_A_GPU * best.gpus:
+    if requests < FEWEST_REQUESTS_A_WORKER * best.workers:
         notes.append(f"{requests:,} requests are too few to show a steady state: raise --requests.")
+    elif best.meets and (span_s := requests / best.rate) < STEADY_TARGETS * (best.latency_s.p99 or 0):
+        notes.append(
+            f"The requests arrive within {span_s:.0f} s, which flatters the server: raise --requests."
+        )
     if not best.meets:
         notes.append("No setting tried is good enough. Leave out --gpus to find how many are needed.")
     if best.recipe.moves_kv:
@@ -157,9 +163,10 @@ def make_plan(
 
 def _transfer_notes(setup: Setup, ranking: Sequence[Result], question: Question) -> list[str]:
     """What the best layout assumes about moving KV, and what can be had without."""
-    speed, gpus = setup.profile.link_bytes_per_s / 1e9, ranking[0].gpus
+    speed, workers = setup.profile.link_bytes_per_s / 1e9, ranking[0].workers
+    gpus = workers * setup.settings.tensor_parallel_size
     safe = next(result for result in ranking if not result.recipe.moves_kv)
-    layout = safe.recipe.settings(gpus)["layout"]
+    layout = safe.recipe.settings(workers)["layout"]
     if not safe.meets:
         without = f"{layout} moves no KV, but is not good enough"
     elif question == "highest rate":

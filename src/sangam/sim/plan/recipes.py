@@ -14,7 +14,7 @@ Family = Literal["colocated", "hybrid", "disaggregated", "auto"]
 
 @dataclass(frozen=True)
 class Recipe:
-    """Prefill workers are a share, so that what was tried on a few GPUs carries over to many."""
+    """Prefill workers are a share, so that what was tried on a few workers carries over to many."""
 
     family: Family
     prefill_share: Fraction = Fraction(0)
@@ -25,27 +25,27 @@ class Recipe:
     def moves_kv(self) -> bool:
         return self.family != "colocated"
 
-    def on(self, gpus: int) -> "Recipe":
+    def on(self, workers: int) -> "Recipe":
         """The nearest with whole workers. Two that behave alike come out equal."""
-        if self.family == "colocated" or gpus == 1:
+        if self.family == "colocated" or workers == 1:
             return Recipe("colocated", token_budget=self.token_budget)
         if self.family == "auto":
             return self
-        share = Fraction(min(max(round(self.prefill_share * gpus), 1), gpus - 1), gpus)
+        share = Fraction(min(max(round(self.prefill_share * workers), 1), workers - 1), workers)
         if self.family == "disaggregated":
             return Recipe(self.family, share, overflow_threshold=self.overflow_threshold)
         return replace(self, prefill_share=share)
 
-    def settings(self, gpus: int) -> dict[str, Any]:
+    def settings(self, workers: int) -> dict[str, Any]:
         """Fields of `Settings`: only those that matter in this layout."""
-        recipe = self.on(gpus)
+        recipe = self.on(workers)
         if recipe.family in ("colocated", "auto"):
-            layout = f"auto:{gpus}" if recipe.family == "auto" else f"{gpus}C"
+            layout = f"auto:{workers}" if recipe.family == "auto" else f"{workers}C"
             return {"layout": layout, "token_budget": recipe.token_budget}
-        prefill, threshold = int(recipe.prefill_share * gpus), recipe.overflow_threshold
+        prefill, threshold = int(recipe.prefill_share * workers), recipe.overflow_threshold
         if recipe.family == "disaggregated":
-            return {"layout": f"{prefill}P{gpus - prefill}D", "overflow_threshold": threshold}
-        layout = f"{prefill}P{gpus - prefill}C"
+            return {"layout": f"{prefill}P{workers - prefill}D", "overflow_threshold": threshold}
+        layout = f"{prefill}P{workers - prefill}C"
         return {"layout": layout, "token_budget": recipe.token_budget, "overflow_threshold": threshold}
 
 

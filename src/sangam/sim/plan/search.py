@@ -1,4 +1,4 @@
-"""Short runs on a few GPUs pick the finalists. Every figure of the answer is from a long run on all GPUs."""
+"""Short runs on a few workers pick the finalists. The answer's figures are from long runs on them all."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -8,6 +8,8 @@ from itertools import product, starmap
 
 from sangam.bench.report import targets_of
 from sangam.core.errors import ConfigError
+from sangam.core.request.policies import is_resident
+from sangam.core.request.state import RequestState
 from sangam.core.settings import TokenBudget
 from sangam.sim.plan.recipes import AUTO, OVERFLOW_THRESHOLDS, TOKEN_BUDGETS, Recipe
 from sangam.sim.plan.sample import SLICE, TraceSample
@@ -20,7 +22,7 @@ MOST_GPUS = 256
 _FIRST = Recipe("colocated", token_budget=2048)
 _FINALISTS = 5
 _IDLE = 1e-3  # of the saturated rate
-_LIKE_MANY = 4  # what suits this many GPUs is taken to suit a few more as well
+_LIKE_MANY = 4  # what suits this many workers is taken to suit a few more as well
 
 
 class Search:
@@ -36,62 +38,63 @@ class Search:
         self._screened: dict[int, list[Recipe]] = {}
         self._confirmed: dict[tuple[Recipe, int, float], Result] = {}
 
-    def at_rate(self, gpus: int, rate: float) -> list[Result]:
-        recipes = self._finalists(gpus, rate, _FINALISTS + 2)  # each takes only one run here
-        return sorted(self._confirm(recipes, gpus, rate), key=self._rank)
+    def at_rate(self, workers: int, rate: float) -> list[Result]:
+        recipes = self._finalists(workers, rate, _FINALISTS + 2)  # each takes only one run here
+        return sorted(self._confirm(recipes, workers, rate), key=self._rank)
 
-    def highest_rate(self, gpus: int) -> list[Result]:
-        rate = gpus * self._rate_a_gpu(gpus)
-        recipes, load = self._finalists(gpus, rate), self._sample.long(gpus)
+    def highest_rate(self, workers: int) -> list[Result]:
+        rate = workers * self._rate_a_worker(workers)
+        recipes, load = self._finalists(workers, rate), self._sample.long(workers)
         self._log(f"Finding the highest rate of {len(recipes)} finalists, with {len(load):,} requests a run")
-        trials = [Trial(self._setup, load, recipe, gpus, rate) for recipe in recipes]
+        trials = [Trial(self._setup, load, recipe, workers, rate) for recipe in recipes]
         results = list(self._pool.map(at_highest_rate, trials))
         if not any(result.meets for result in results):
             raise self._out_of_reach(min(results, key=self._rank))
         return sorted(results, key=lambda result: (not result.meets, -result.rate, self._rank(result)))
 
-    def fewest_gpus(self, rate: float) -> list[Result]:
-        estimate = rate / self._rate_a_gpu(math.ceil(min(rate / self._saturated_rate(), SLICE)))
+    def fewest_workers(self, rate: float) -> list[Result]:
+        estimate = rate / self._rate_a_worker(math.ceil(min(rate / self._saturated_rate(), SLICE)))
         too_many = ConfigError(
             f"{rate:g} requests/s need more than the {MOST_GPUS} GPUs that a plan can have"
         )
-        if estimate > 1.5 * MOST_GPUS:
+        most = MOST_GPUS // self._setup.settings.tensor_parallel_size
+        if estimate > 1.5 * most:
             raise too_many
-        gpus = min(math.ceil(estimate), MOST_GPUS)
-        too_few, enough, step = 0, MOST_GPUS + 1, math.ceil(gpus / 32)
+        workers = min(math.ceil(estimate), most)
+        too_few, enough, step = 0, most + 1, math.ceil(workers / 32)
         while enough - too_few > 1:
-            if self._suffice(gpus, rate):
-                enough, gpus = gpus, gpus - step
+            if self._suffice(workers, rate):
+                enough, workers = workers, workers - step
             else:
-                too_few, gpus = gpus, gpus + step
+                too_few, workers = workers, workers + step
             step *= 2
-            if not too_few < gpus < enough:
-                gpus = (too_few + enough) // 2
-        if enough > MOST_GPUS:
+            if not too_few < workers < enough:
+                workers = (too_few + enough) // 2
+        if enough > most:
             raise too_many
         return sorted(self._confirm(self._finalists(enough, rate), enough, rate), key=self._rank)
 
-    def _suffice(self, gpus: int, rate: float) -> bool:
-        recipes, jobs = self._finalists(gpus, rate), self._pool.jobs
+    def _suffice(self, workers: int, rate: float) -> bool:
+        recipes, jobs = self._finalists(workers, rate), self._pool.jobs
         batches = (recipes[start : start + jobs] for start in range(0, len(recipes), jobs))
-        return any(result.meets for batch in batches for result in self._confirm(batch, gpus, rate))
+        return any(result.meets for batch in batches for result in self._confirm(batch, workers, rate))
 
-    def _confirm(self, recipes: list[Recipe], gpus: int, rate: float) -> list[Result]:
-        load = self._sample.long(gpus)
-        new = [recipe for recipe in recipes if (recipe, gpus, rate) not in self._confirmed]
-        for result in self._pool.map(run, [Trial(self._setup, load, each, gpus, rate) for each in new]):
-            self._confirmed[result.recipe, gpus, rate] = result
-            name = " ".join(str(value) for value in result.recipe.settings(gpus).values() if value)
+    def _confirm(self, recipes: list[Recipe], workers: int, rate: float) -> list[Result]:
+        load = self._sample.long(workers)
+        new = [recipe for recipe in recipes if (recipe, workers, rate) not in self._confirmed]
+        for result in self._pool.map(run, [Trial(self._setup, load, each, workers, rate) for each in new]):
+            self._confirmed[result.recipe, workers, rate] = result
+            name = " ".join(str(value) for value in result.recipe.settings(workers).values() if value)
             self._log(f"{name}, {len(load):,} requests: {result.latency_s}")
-        return [self._confirmed[recipe, gpus, rate] for recipe in recipes]
+        return [self._confirmed[recipe, workers, rate] for recipe in recipes]
 
     def _saturated_rate(self) -> float:
-        """Of one GPU."""
+        """Of one worker."""
         return run(Trial(self._setup, self._sample.short(1), _FIRST, 1, math.inf)).requests_per_s
 
-    def _rate_a_gpu(self, gpus: int) -> float:
+    def _rate_a_worker(self, workers: int) -> float:
         """Roughly the highest that meets the target."""
-        saturated, few = self._saturated_rate(), min(gpus, SLICE)
+        saturated, few = self._saturated_rate(), min(workers, SLICE)
         idle = run(Trial(self._setup, self._sample.long(few), Recipe("colocated"), few, _IDLE * saturated))
         if not idle.meets:
             raise self._out_of_reach(idle)
@@ -109,47 +112,53 @@ class Search:
                 )
         return ConfigError("no plan keeps up with these rows at any rate; try --arrivals poisson")
 
-    def _finalists(self, gpus: int, rate: float, count: int = _FINALISTS) -> list[Recipe]:
+    def _finalists(self, workers: int, rate: float, count: int = _FINALISTS) -> list[Recipe]:
         """The best of each family, and the best of the rest."""
-        few = min(gpus, SLICE)
+        few = min(workers, SLICE)
         if (kind := min(few, _LIKE_MANY)) not in self._screened:
-            self._screened[kind] = self._screen(few, rate * few / gpus)
-        recipes = list(dict.fromkeys(recipe.on(gpus) for recipe in self._screened[kind]))
+            self._screened[kind] = self._screen(few, rate * few / workers)
+        recipes = list(dict.fromkeys(recipe.on(workers) for recipe in self._screened[kind]))
         leaders = _first_of_each(recipes, lambda recipe: recipe.family)
         # Hybrids that differ only in τ are often nearly the same run, and would crowd out other splits.
         unlike = _first_of_each(recipes, lambda one: replace(one, token_budget=0) if one.moves_kv else one)
         rest = [recipe for recipe in unlike if recipe not in leaders]
         finalists = sorted([*leaders, *rest[: count - len(leaders)]], key=recipes.index)
         split = next((recipe for recipe in recipes if recipe.prefill_share), None)
-        if split and gpus >= 2 * SLICE:  # finer splits than the short runs could try
+        if split and workers >= 2 * SLICE:  # finer splits than the short runs could try
             shares = (split.prefill_share + Fraction(side, 2 * SLICE) for side in (-1, 1))
-            finalists[1:1] = [replace(split, prefill_share=share).on(gpus) for share in shares]
+            finalists[1:1] = [replace(split, prefill_share=share).on(workers) for share in shares]
         return list(dict.fromkeys(finalists))
 
-    def _screen(self, gpus: int, rate: float) -> list[Recipe]:
+    def _screen(self, workers: int, rate: float) -> list[Recipe]:
         """Every split, and then τ and θ together on the two best.
 
         Neither can be chosen before the other: τ matters only once θ sends prefills to colocated workers.
         """
-        load = self._sample.short(gpus)
-        self._log(f"Screening settings on {gpus} GPUs at {rate:.3g}/s, with {len(load):,} requests a run")
+        load = self._sample.short(workers)
+        self._log(
+            f"Screening settings on {workers} workers at {rate:.3g}/s, with {len(load):,} requests a run"
+        )
         scores: dict[Recipe, float] = {}
 
         def best_of(recipes: Iterable[Recipe]) -> list[Recipe]:
-            whole = list(dict.fromkeys(recipe.on(gpus) for recipe in recipes))
-            trials = [Trial(self._setup, load, each, gpus, rate) for each in whole if each not in scores]
+            whole = list(dict.fromkeys(recipe.on(workers) for recipe in recipes))
+            trials = [Trial(self._setup, load, each, workers, rate) for each in whole if each not in scores]
             scores.update((result.recipe, result.score) for result in self._pool.map(run, trials))
             return sorted(whole, key=scores.__getitem__)
 
-        budgets: list[TokenBudget] = [*reversed(TOKEN_BUDGETS), None, "auto" if gpus == 1 else None]
+        budgets: list[TokenBudget] = [*reversed(TOKEN_BUDGETS), None, "auto" if workers == 1 else None]
         best_of(Recipe("colocated", token_budget=budget) for budget in budgets)
-        if gpus > 1 and self._moves_kv:
-            best_of([AUTO])
-            splits = product((Fraction(count, gpus) for count in range(1, gpus)), OVERFLOW_THRESHOLDS[1:3])
+        if workers > 1 and self._moves_kv:
+            # Requests that stay on their worker prefill once, and make `auto` the colocated layout.
+            resident = is_resident(RequestState.begin([0], self._setup.usual_decoding()))
+            counts = range(1, workers // 2 + 1 if resident else workers)
+            splits = product((Fraction(count, workers) for count in counts), OVERFLOW_THRESHOLDS[1:3])
             hybrids = best_of(Recipe("hybrid", share, overflow_threshold=theta) for share, theta in splits)
             shares = list(dict.fromkeys(recipe.prefill_share for recipe in hybrids))[:2]
             best_of(Recipe("disaggregated", share) for share in shares)
-            best_of(starmap(Recipe, product(["hybrid"], shares, TOKEN_BUDGETS[::2], OVERFLOW_THRESHOLDS)))
+            if not resident:
+                grid = product(["hybrid"], shares, TOKEN_BUDGETS[::2], OVERFLOW_THRESHOLDS)
+                best_of([AUTO, *starmap(Recipe, grid)])
         # Settings that never came into play give the very same run. The first tried stands for them all.
         distinct = _first_of_each(scores, lambda recipe: (recipe.family, scores[recipe]))
         return sorted(distinct, key=lambda recipe: (scores[recipe], recipe.moves_kv))

@@ -25,14 +25,14 @@ class Trial:
     setup: Setup
     load: Load
     recipe: Recipe
-    gpus: int
+    workers: int
     rate: float
 
 
 @dataclass(frozen=True)
 class Result:
     recipe: Recipe
-    gpus: int
+    workers: int
     rate: float
     latency_s: Latency
     ttft_s: Latency
@@ -44,7 +44,7 @@ class Result:
 
 
 def run(trial: Trial) -> Result:
-    report = simulate(trial.setup.but(**trial.recipe.settings(trial.gpus)), trial.load, trial.rate)
+    report = simulate(trial.setup.but(**trial.recipe.settings(trial.workers)), trial.load, trial.rate)
     if report.too_long:  # by its own blocks or with guidance, though the sample left out the longest rows
         raise ConfigError(f"{report.too_long:,} requests are {report.failures[0].cause}")
     one_burst = report.requests_per_s < trial.rate / 2  # most of the run came after the last arrival
@@ -52,7 +52,7 @@ def run(trial: Trial) -> Result:
     strain = max((getattr(figures, one.metric) / one.seconds for one, figures in report.targets), default=0.0)
     figures = report.latency_s, report.ttft_s, strain, _score(report, trial.load.settings)
     meets = keeps_up and report.target_met is not False
-    return Result(trial.recipe, trial.gpus, trial.rate, *figures, report.requests_per_s, keeps_up, meets)
+    return Result(trial.recipe, trial.workers, trial.rate, *figures, report.requests_per_s, keeps_up, meets)
 
 
 def _score(report: Report, settings: LoadSettings) -> float:
