@@ -23,6 +23,9 @@ def test_a_profile_is_simulated_and_fitted_again(folder):
     report = json.loads(sangam(folder, "simulate", "--profile", "profile.json", *load))
     assert (report["model"], report["completed"]) == ("demo", 2)
 
+    report = json.loads(sangam(folder, "simulate", "--profile", "profile.json", "--requests", 2, "--json"))
+    assert report["completed"] == 2  # with far more slots than it was made with
+
     sangam(folder, "profile", "--refit")
     released, today = whole_json(RELEASE / "profile.json"), whole_json(folder / "profile.json")
     assert changes(shape_of(released), shape_of(today)) == {}

@@ -142,6 +142,9 @@ def _measured(settings: Settings, profile: str, model: str | None, link: float |
     if flag := _unmeasured(settings, costs):
         raise ConfigError(f"{name!r} was not profiled with {flag}; leave out --profile for an estimate")
     settings = replace(settings, **{name: getattr(Settings, name) for name in _COSTLY})
+    if costs.samples and not (costs.described or costs.on_gpu):
+        # Version 1 has only the memory that the profiler's own limits needed, which says nothing of the host.
+        costs = structs.replace(costs, memory_bytes=2**50)
     costs = structs.replace(costs, samples=(), link_bytes_per_s=link or costs.link_bytes_per_s)
     if costs.described:
         return Costs(name, profile, costs, settings, costs.described.checkpoint(settings), ())

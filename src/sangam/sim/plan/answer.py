@@ -151,9 +151,7 @@ def make_plan(
     if requests < FEWEST_REQUESTS_A_WORKER * best.workers:
         notes.append(f"{requests:,} requests are too few to show a steady state: raise --requests.")
     elif best.meets and (span_s := requests / best.rate) < STEADY_TARGETS * (best.latency_s.p99 or 0):
-        notes.append(
-            f"The requests arrive within {span_s:.0f} s, which flatters the server: raise --requests."
-        )
+        notes.append(f"A run of {span_s:.0f} s is too short for a queue to build: raise --requests.")
     if not best.meets:
         notes.append("No setting tried is good enough. Leave out --gpus to find how many are needed.")
     if best.recipe.moves_kv:
