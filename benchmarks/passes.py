@@ -48,7 +48,7 @@ class Worker:
             causal_block=spec.causal_block,
             method=ModelMethod.of(checkpoint),
         )
-        methods = Methods(forced_commits=forced, draft_adapter=checkpoint.draft_adapter)
+        methods = Methods(lambda _: None, forced, checkpoint.draft_adapter, self.settings.deterministic)
         builder, loaded = PassBuilder(spec.shifted, forced), self.loaded
         scheduler = Scheduler(loaded.capacity, builder, methods=methods, guess_limits=loaded.guess_limits)
         loop = WorkerLoop(scheduler, loaded.runner, NoTransfers(), len, True)

@@ -53,7 +53,7 @@ class Worker:
     def __init__(self, name, **options):
         self.shape = SHAPES[name]
         protocol = {"load_format": "dummy", "tokens_per_pass": "2", "max_model_len": LONGEST_ARXIV_ROW}
-        settings = Settings(model=str(self.shape.folder), device="cuda", **protocol | options)
+        settings = Settings(device="cuda", **{"model": str(self.shape.folder)} | protocol | options)
         checkpoint = open_checkpoint(settings, warn=False)
         self.loaded = load(settings, checkpoint, checkpoint.spec.vocab_size)
         self.adapters = len(checkpoint.adapters)

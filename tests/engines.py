@@ -90,7 +90,12 @@ class Engine:
             self.loaded = load_rank(0)
         self.stream = torch.cuda.current_stream() if device == "cuda" else None
         builder = PassBuilder(self.spec.shifted, settings.forced_commits)
-        methods = Methods(self.loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
+        methods = Methods(
+            self.loaded.grammars.position_of,
+            settings.forced_commits,
+            checkpoint.draft_adapter,
+            settings.deterministic,
+        )
         self.scheduler = Scheduler(self.loaded.capacity, builder, False, methods, self.loaded.guess_limits)
         self.states = {}
         self.not_finite = None  # a test that expects such failures puts a list here, for their requests

@@ -16,12 +16,13 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter lacks bflo
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
-def fused(heads=4, kv_heads=4, head_size=64, dtype=torch.float32, hopper=False, processors=132):
+def fused(
+    heads=4, kv_heads=4, head_size=64, dtype=torch.float32, hopper=False, processors=132, deterministic=False
+):
     if hopper and not HAS_HOPPER:
         pytest.skip("needs a Hopper GPU")
-    return TritonKernels(
-        heads, kv_heads, head_size, dtype, GPU(hopper, processors, interpreted=not ON_GPU), DEVICE
-    )
+    gpu = GPU(hopper, processors, not ON_GPU, deterministic)
+    return TritonKernels(heads, kv_heads, head_size, dtype, gpu, DEVICE)
 
 
 def randn(*shape, dtype=torch.float32):

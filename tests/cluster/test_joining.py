@@ -56,6 +56,10 @@ def test_another_dtype_is_refused(server):
     assert "its dtype is bfloat16, and the server's is float32" in refusal(server, "--dtype", "bfloat16")
 
 
+def test_deterministic_on_the_worker_alone_is_refused(server):
+    assert "--deterministic must be given to the server too" in refusal(server, "--deterministic")
+
+
 def test_other_weights_of_the_same_shape_are_refused(server, tmp_path):
     folder = shutil.copytree(FOLDERS["tiny-llada"], tmp_path / "model")
     shard = folder / "model-00002-of-00002.safetensors"

@@ -61,12 +61,11 @@ def choose_unlaunched(logits, candidates, mask_id, token_limit, choice, confiden
     choice.zero_()  # no kernel wrote it, and PyTorch goes on to index with it
 
 
-def two_layers_of(name, capability):
+def two_layers_of(name, capability, deterministic=False):
     config = json.loads((Path(__file__).parents[1] / "data" / "configs" / name / "config.json").read_text())
     spec = spec_from_config(config | {"n_layers": 2, "num_hidden_layers": 2})
-    kernels = TritonKernels(
-        spec.heads, spec.kv_heads, spec.head_size, torch.bfloat16, GPU(capability == 90, 132), CPU
-    )
+    gpu = GPU(capability == 90, 132, deterministic=deterministic)
+    kernels = TritonKernels(spec.heads, spec.kv_heads, spec.head_size, torch.bfloat16, gpu, CPU)
     kernels.choose = choose_unlaunched
     return spec, kernels
 
@@ -136,6 +135,15 @@ def trace_large_heads(capability):
         kernels.attention_for(shape).run(x, AttentionWork([], index, index), kv, 0, x)
 
 
+def trace_in_order(capability):
+    """What --deterministic adds that needs the most shared memory: a branch's attention, and a product."""
+    spec, kernels = two_layers_of("sdar-8b-chat", capability, deterministic=True)
+    x, index = torch.empty(32, spec.query_size, dtype=torch.bfloat16), torch.zeros(4096, dtype=torch.int32)
+    kv = PagedKV(x.new_empty(1, 2, 1, spec.kv_heads, 128, spec.head_size), index[None, :16])
+    kernels.attention(x, AttentionWork([], index, index, index), kv, 0, x)
+    kernels.linear(x.new_empty(8192, 4096), x.new_empty(4096, 4096).T, None, x, x, "store")
+
+
 def trace_gemma_rows():
     """The row-wise kernels of DiffusionGemma, which are the same on every GPU but for dependent launch."""
     kernels = TritonKernels(16, 2, 512, torch.bfloat16, GPU(True, 132), CPU)
@@ -184,6 +192,7 @@ if __name__ == "__main__":
         trace_packed_products(int(sys.argv[1]))
         trace_large_heads(int(sys.argv[1]))
         trace_adapters(int(sys.argv[1]))
+        trace_in_order(int(sys.argv[1]))
     if sys.argv[1] == "90":
         trace_gemma_rows()
         trace_denoising()

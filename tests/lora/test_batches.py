@@ -111,7 +111,7 @@ def test_a_graphs_padded_tables_serve_any_mix_of_adapters(monkeypatch):
     engine = serving(base, adapters)
     runner = engine.loaded.runner
     runner.slots.kv.pool.zero_()
-    trunk, _ = runner._adapted
+    trunk, _ = runner._parts[-1]
     runner.slots.add((example := runner.example(2)).new_sequences)
     trunk.capture(256, 8, example)
     assert_as_merged(engine, [base, *adapters])

@@ -35,6 +35,9 @@ _SETTINGS = {item.name: item for item in fields(Settings)}
 @click.option("--gpu-memory-utilization", type=float, help="By default, the server's.")
 @click.option("--kv-cache-tokens", type=int, help="By default, the server's.")
 @click.option(
+    "--deterministic", is_flag=True, help="Join only a server that has this flag, which it takes anyway."
+)
+@click.option(
     "--kv-host", help="Where other workers fetch its KV. By default, its address towards the server."
 )
 @click.option("--kv-port", type=click.IntRange(0, 65535), help="By default, any free one.")

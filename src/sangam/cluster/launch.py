@@ -42,6 +42,7 @@ class WorkerOptions:
     dtype: str | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float | None = None
+    deterministic: bool = False  # whether it insists that the server is
     kv_host: str | None = None
     kv_port: int = 0
     log_level: int = logging.WARNING

@@ -9,7 +9,7 @@ from sangam.models.lora.sources import AdapterSource
 from sangam.models.spec import ModelSpec
 
 # Raise this with any change to a message, here or in the `messages` of `core`, `transfer` or `weights`.
-PROTOCOL = 10
+PROTOCOL = 11
 
 
 @dataclass
@@ -69,6 +69,7 @@ class Ready:
     pids: list[int]  # likewise
     samplers: tuple[str, ...] = ()  # their names
     tensors: list[str] = field(default_factory=list)  # the names of all the model's
+    arithmetic: str = ""  # the hardware and the libraries, on which the last bit of a result depends
 
 
 @dataclass

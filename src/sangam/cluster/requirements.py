@@ -26,6 +26,8 @@ class Requirements:
         first = self.first or ready
         if ready.dtype != first.dtype:
             return f"its dtype is {ready.dtype}, and the server's is {first.dtype}"
+        if self._settings.deterministic and ready.arithmetic != first.arithmetic:
+            return f"it has {ready.arithmetic}, and --deterministic needs the server's: {first.arithmetic}"
         if ready.fingerprint != first.fingerprint and keeps_weights:
             return f"its model's weights or config differ from those of the server's {self._settings.model}"
         if ready.samplers != first.samplers:

@@ -61,6 +61,7 @@ class Worker:
 
         from sangam.engine.loop import WorkerLoop
         from sangam.engine.samplers import load_samplers
+        from sangam.engine.startup import describe_arithmetic
 
         source = uplink.welcome.sampler_source  # only this rank samples
         path = options.sampler_file or str(settings.sampler_file)
@@ -93,7 +94,12 @@ class Worker:
         loaded, pool = ranks.own.loaded, ranks.own.runner.slots.kv.pool
 
         builder = PassBuilder(checkpoint.spec.shifted, settings.forced_commits)
-        methods = Methods(loaded.grammars.position_of, settings.forced_commits, checkpoint.draft_adapter)
+        methods = Methods(
+            loaded.grammars.position_of,
+            settings.forced_commits,
+            checkpoint.draft_adapter,
+            settings.deterministic,
+        )
         shortest_first = settings.ordering == "fewest-blocks"
         self._scheduler = Scheduler(loaded.capacity, builder, shortest_first, methods, loaded.guess_limits)
         self._pages_told = self._pages()
@@ -113,6 +119,7 @@ class Worker:
             [os.getpid(), *(follower.process.pid for follower in ranks.followers)],
             tuple(samplers),
             list(loaded.weights.by_checkpoint_name()),
+            describe_arithmetic(pool.device),
         )
 
     def run(self) -> None:
@@ -184,6 +191,8 @@ def _new_file() -> str:
 
 
 def _own_settings(shared: Settings, options: WorkerOptions) -> Settings:
+    if options.deterministic and not shared.deterministic:
+        raise ConfigError("--deterministic must be given to the server too")
     names = ("model", "device", "dtype", "kv_cache_tokens", "gpu_memory_utilization")
     own = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     return replace(shared, **own)

@@ -99,6 +99,9 @@ class Settings:
         True, "Share the KV of equal prefixes between requests. Only block-causal models can."
     )
     enable_sleep_mode: bool = _setting(False, "Hold GPU memory so that sleep can give it back to a trainer.")
+    deterministic: bool = _setting(
+        False, "Make each reply the same to the bit, whatever shares its batch. It costs some speed."
+    )
     enforce_eager: bool = _setting(False, "Do not use CUDA graphs.")
     tokens_per_pass: str | None = _setting(
         None, "With dummy weights: commit N tokens in every pass, or a random number such as 1-3."

@@ -4,6 +4,7 @@ The host lays out the rows, and the device decides what they hold. All of it is 
 """
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -35,13 +36,14 @@ class BranchInputs:
     ) -> None:
         self._size, self._model, self._slots = size, model, slots
         rules = min(passes * 2 * len(RANK_SETS[0]), size + slots.scratch_rows)  # see `Speculator.next_pass`
+        spans = size if model.kernels.deterministic else passes + size // MAX_NARROW_ROWS
         sizes = dict.fromkeys((*_DRAFTED, "token_index", "trunk_row"), size) | {
             "ranges": 3 * size,
             "records": passes * len(BranchRecord._fields),
             "counts": rules * len(PassCounts._fields),
             "rules": rules * len(PassRule._fields),
             "adapters": adapters and AdapterTiles.table_size(size, adapters),
-            "tiles": model.kernels.attention_table_size(size, passes + size // MAX_NARROW_ROWS),
+            "tiles": model.kernels.attention_table_size(size, spans),
         }
         self.packed = tables = PackedTables(sizes, slots.tokens.device)
         self.tables = BranchTables(
@@ -78,8 +80,15 @@ class BranchInputs:
                 )  # fmt: skip
                 for number, commit in enumerate(one.commits, one.number):
                     sampler_row(counts, rules, 0, 0, decoding, commit, decoding.temperature, number)
-                for first in range(start, end, MAX_NARROW_ROWS):  # only narrow tiles know of `ranges`
-                    spans.append(Span(first, min(end - first, MAX_NARROW_ROWS), slot, one.keys))
+                # Only narrow tiles know of `ranges`. One that takes keys in order can serve only one block.
+                together = one.width if self._model.kernels.deterministic else one.rows
+                firsts = [
+                    run + row
+                    for run in range(start, end, together)
+                    for row in range(0, together, MAX_NARROW_ROWS)
+                ]
+                for first, stop in pairwise([*firsts, end]):
+                    spans.append(Span(first, stop - first, slot, one.keys))
                     adapters.append(decoding.adapter)
                 if self._model.spec.shifted:  # no pass reads the prediction for a block's first position
                     host["trunk_row"][start:end].reshape(-1, one.width)[:, 1:] -= 1
@@ -121,14 +130,13 @@ class BranchRunner:
         self._choice, self._written = (slots.tokens.new_zeros(slots.scratch_rows, *row) for row in ((), (4,)))
         self._confidence = self._choice.float()
         self._rank_sets = slots.tokens.new_tensor(RANK_SETS)
-        self._plain = self._new_graphs(0)
-        self._adapted = self._new_graphs(model.adapted.count) if model.adapted else None
+        self._graphs = [self._new_graphs(adapters) for adapters in model.variants]
 
     def launch(self, step: Step) -> PendingBranches:
         self._claim(step.branches)
         rows = sum(branches.rows for branches in step.branches.values())
         adapted = any(self._slots.sequences[slot].decoding.adapter for slot in step.branches)
-        (self._adapted if self._adapted and adapted else self._plain).run(step, rows)
+        self._graphs[-1 if adapted else 0].run(step, rows)
         return PendingBranches(step, to_host(self._written[:rows]))
 
     def keep_predictions(self, step: Step, choice: Tensor, confidence: Tensor) -> None:
@@ -151,7 +159,7 @@ class BranchRunner:
         """Compile the kernels, and capture graphs of these sizes. `example` is a prefill of two rows."""
         step = Step({}, [], branches={0: Branches(1, 2, 1, 2, 0, [Commit()], copies=2)})
         for size in sizes:
-            for part in filter(None, (self._plain, self._adapted)):
+            for part in self._graphs:
                 self._slots.add(example.new_sequences)
                 if graphs:
                     part.capture(size, min(size, len(self._tokens)), step)

@@ -22,8 +22,9 @@ from sangam.engine.samplers import OpenBlock, Sampler, SamplerError, cause_of, r
 from sangam.engine.scoring import ScoredPass
 from sangam.engine.slots import SlotTables
 from sangam.kernels.backend import Kernels
+from sangam.kernels.exact.reference import entropy
 from sangam.kernels.sampling import noise
-from sangam.kernels.sampling.reference import LOWEST_CONFIDENCE, eligible_logits
+from sangam.kernels.sampling.reference import LOWEST_CONFIDENCE, aligned, eligible_logits
 from sangam.kernels.sampling.tables import Candidates
 from sangam.text.grammar import Grammars
 
@@ -33,15 +34,16 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 _ROWS = 64  # processed at a time, so that the float32 copies of their logits fit in the reserved memory
 
 
-def _chooses_anew(pass_: Pass, decoding: Decoding) -> bool:
-    """Whether the fused sampler's tokens or confidences must be computed again."""
+def _chooses_anew(pass_: Pass, decoding: Decoding, offset: int) -> bool:
+    """Whether the fused sampler's token or confidence must be computed again for this canvas offset."""
     query = pass_.query
     restricted = bool(query.allowed or query.banned) if query else decoding.grammar is not None
-    return restricted or decoding.edits_logits(pass_.candidates[0])
+    return restricted or decoding.edits_logits(offset)
 
 
 def needs_processing(pass_: Pass, decoding: Decoding) -> bool:
-    return bool(pass_.candidates) and (decoding.watches_logits or _chooses_anew(pass_, decoding))
+    offsets = pass_.candidates
+    return bool(offsets) and (decoding.watches_logits or _chooses_anew(pass_, decoding, offsets[0]))
 
 
 class LogitsProcessor:
@@ -116,9 +118,12 @@ class ProcessedPass:
             own = logits[low - start : high - start]
             allowed = raw = own.to(torch.float32, copy=True)
             not_finite = confidence[low:high].isnan()  # the fused sampler's verdict on the raw logits
-            if _chooses_anew(self._pass, self._decoding):
+            offsets = self._pass.candidates[low - self._first : high - self._first]
+            # Row by row, since a pass that was scheduled ahead has more candidates than one that was not.
+            if count := sum(_chooses_anew(self._pass, self._decoding, offset) for offset in offsets):
                 allowed, chosen, measure = self._choose(raw, candidates.rows(low, high), low - self._first)
-                choice[low:high], confidence[low:high] = chosen, measure.nan_to_num(LOWEST_CONFIDENCE)
+                choice[low : low + count] = chosen[:count]
+                confidence[low : low + count] = measure[:count].nan_to_num(LOWEST_CONFIDENCE)
                 if self._pass.query:  # `Kernels.summarize` reads them next
                     own.copy_(allowed.clamp(min=max(torch.finfo(own.dtype).min, LOWEST_CONFIDENCE)))
             if self._decoding.stop_last and self._decoding.stop_ids:
@@ -197,14 +202,14 @@ class ProcessedPass:
         if decoding.tempered_confidence and decoding.temperature > 0:
             floors = processor.kernels.floors(allowed, rows, processor.mask_id, processor.token_limit)
             edited = edited.masked_fill(edited < floors[:, None], -math.inf) / decoding.temperature
-        return allowed, chosen, self._confidence(edited.softmax(-1), chosen, place)
+        return allowed, chosen, self._confidence(aligned(edited).softmax(-1), chosen, place)
 
     def _confidence(self, probabilities: Tensor, chosen: Tensor, place: int) -> Tensor:
         decoding = self._decoding
         if decoding.confidence == "probability":
             return probabilities.gather(1, chosen.long()[:, None])[:, 0]
         if decoding.confidence == "entropy":
-            return torch.xlogy(probabilities, probabilities).sum(-1)
+            return -entropy(probabilities)
         if decoding.confidence == "margin":
             best = probabilities.topk(2).values
             return best[:, 0] - best[:, 1]
@@ -214,7 +219,7 @@ class ProcessedPass:
         return to_device(draws, torch.float32, chosen.device)
 
     def _score(self, raw: Tensor, allowed: Tensor, choice: Tensor, alternatives: int) -> _Scores:
-        logprobs = raw.log_softmax(-1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
+        logprobs = aligned(raw).log_softmax(-1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
         top = logprobs[:, : self._processor.token_limit].topk(min(alternatives, self._processor.token_limit))
         eligible = eligible_logits(allowed, self._processor.mask_id, self._processor.token_limit)
         own = logprobs.gather(1, torch.stack((choice.long(), eligible.argmax(-1)), 1))

@@ -90,9 +90,7 @@ class Runner:
         # DiffusionGemma and LLaDA2.2 also need each row's argmax, its probability and the entropy.
         self._summarizes = model.spec.method == "denoise" or model.spec.edit_tokens is not None
         self._summary = self._confidence.new_empty(capacity.step_rows * self._summarizes, 4)
-        # Steps with adapters have graphs of their own, so that the others run just as they would without any.
-        self._plain = self._new_parts(0)
-        self._adapted = self._new_parts(model.adapted.count) if model.adapted else None
+        self._parts = [self._new_parts(adapters) for adapters in model.variants]
 
     def launch(self, step: Step, after_kv: Callable[[int], None] | None = None) -> PendingResult:
         """Queue a step. `after_kv(layer)` is called once the KV writes up to that layer are queued."""
@@ -125,10 +123,9 @@ class Runner:
         rows = sum(len(pass_.rows) for pass_ in step.passes.values())
         streamed = after_kv is not None and (rows >= _MIN_STREAMED_ROWS or not self._choice.is_cuda)
         self._after_kv = after_kv if streamed else None
-        trunk, head = self._plain
         passes = ((pass_, self.slots.sequences[slot].decoding) for slot, pass_ in step.passes.items())
-        if self._adapted and any(adapter_of(*one) for one in passes):
-            trunk, head = self._adapted
+        adapted = len(self._parts) > 1 and any(adapter_of(*one) for one in passes)
+        trunk, head = self._parts[adapted]
         # A graph's tables have room for one pass for each slot.
         trunk.run(step, rows, may_replay=not streamed and len(step.passes) <= self.slots.count)
         if after_kv is not None and not streamed:
@@ -154,13 +151,13 @@ class Runner:
         """Compile every kernel and capture the graphs, so that no request waits for either."""
         progress("warming up the kernels")
         longest = self._capacity.prefill_rows if self._choice.is_cuda else 2
-        for adapter in (0, 1) if self._adapted else (0,):
+        for adapter in range(len(self._parts)):
             self.launch(self.example(longest, replace(_ONE_TOKEN, adapter=adapter))).wait()
         if not self._choice.is_cuda:
             return
         example = self.example(2)
         sizes = graph_sizes(self.model.spec, self._capacity.step_rows)
-        trunks, heads = zip(*filter(None, (self._plain, self._adapted)), strict=True)
+        trunks, heads = zip(*self._parts, strict=True)
         if graphs and self.model.kernels.capturable:
             progress(f"capturing CUDA graphs of {len(sizes)} sizes")
             gc.collect()  # freeing an old graph during a capture would spoil it

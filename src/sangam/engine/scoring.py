@@ -8,6 +8,7 @@ from torch import Tensor
 from sangam.core.request.decoding import TokenScore
 from sangam.core.step import NOT_FINITE, NewSequence, Prediction
 from sangam.engine.packing import to_device, to_host
+from sangam.kernels.sampling.reference import aligned
 from sangam.kernels.sampling.tables import Candidates
 
 _ROWS = 64  # at a time, so that the float32 copies of their logits fit in the reserved memory
@@ -30,7 +31,7 @@ class ScoredPass:
         end = min(first + len(self._tokens), start + len(logits))
         for low in range(max(first, start), end, _ROWS):
             high = min(low + _ROWS, end)
-            logprobs = logits[low - start : high - start].log_softmax(-1, dtype=torch.float32)
+            logprobs = aligned(logits[low - start : high - start]).log_softmax(-1, dtype=torch.float32)
             tokens = to_device(self._tokens[low - first : high - first], torch.long, logits.device)
             own = logprobs.gather(1, tokens[:, None])[:, 0]
             own.masked_fill_(confidence[low:high].isnan(), math.nan)  # the sampler's verdict on the logits

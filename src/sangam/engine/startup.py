@@ -97,6 +97,8 @@ def load(
     )
     if group is not None:
         capacity = _smallest(capacity, group)
+        if settings.deterministic:
+            group.keep_order(device)
     limits = limits and replace(limits, rows=min(limits.rows, capacity.step_rows))
 
     regions = Regions(settings.enable_sleep_mode and device.type == "cuda")
@@ -109,7 +111,8 @@ def load(
         shapes = [
             one.pool_shape(n, settings.page_size) for one, n in zip(spec.kv_groups, sizes, strict=False)
         ]
-        kernels = kernels or select_kernels(spec.heads, spec.kv_heads, spec.head_size, dtype, device)
+        heads = spec.heads, spec.kv_heads, spec.head_size
+        kernels = kernels or select_kernels(*heads, dtype, device, settings.deterministic)
         # Triton kernels read whole tiles, so unwritten KV must be finite. On a CPU, untouched pages are free.
         allocate = torch.zeros if kernels.capturable else torch.empty
         with regions.kv.allocating():
@@ -168,6 +171,14 @@ def open_device(name: str) -> torch.device:
     torch.cuda.set_device(index)
     torch.cuda.set_stream(torch.cuda.Stream())  # graphs cannot be captured on the default stream
     return torch.device("cuda", index)
+
+
+def describe_arithmetic(device: torch.device) -> str:
+    """Two workers with the same description round alike."""
+    if device.type == "cpu":
+        return f"a CPU with {torch.backends.cpu.get_cpu_capability()} and PyTorch {torch.__version__}"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"a GPU of capability {major}.{minor} and PyTorch {torch.__version__}"
 
 
 def _choose_dtype(settings: Settings, spec: ModelSpec, device: torch.device) -> torch.dtype:

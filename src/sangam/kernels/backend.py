@@ -10,7 +10,9 @@ from sangam.kernels.attention.tables import AttentionShape, AttentionWork, Paged
 from sangam.kernels.experts import reference as experts
 from sangam.kernels.gemma import reference as gemma
 from sangam.kernels.lora import reference as lora
+from sangam.kernels.lora.tables import AdapterScratch, AdapterStack, AdapterTiles
 from sangam.kernels.matmul import reference as matmul
+from sangam.kernels.matmul.epilogue import Epilogue, is_gated
 from sangam.kernels.packed import reference as packed
 from sangam.kernels.rowwise import reference as rowwise
 from sangam.kernels.sampling import reference as sampling
@@ -21,6 +23,7 @@ class Kernels:
     """The operations that a step calls. Each writes to `out`, so that a step's memory is fixed in advance."""
 
     capturable = False  # whether a CUDA graph can replay them
+    deterministic = False  # whether a row's results have the same bits whatever else is in its step
     term_dtype: torch.dtype | None = None  # of what DiffusionGemma's ranks sum, if not the model's
 
     def __init__(self) -> None:
@@ -35,14 +38,13 @@ class Kernels:
         self.add_mlps = gemma.add_mlps
         self.norm_heads_and_store = gemma.norm_heads_and_store
         self.scatter = gemma.scatter
-        self.matmul = matmul.matmul
         self.matmul_gated = matmul.matmul_gated
         self.matmul_fp8 = matmul.matmul_fp8
         self.matmul_packed = packed.matmul_packed
         self.unpack = packed.unpack
         self.mix_experts = experts.mix_experts
-        self.lora_shrink = lora.shrink
-        self.lora_expand = lora.expand
+        self.lora_shrink: Callable[[Tensor, AdapterStack, AdapterTiles, AdapterScratch], None] = lora.shrink
+        self.lora_expand: Callable[..., None] = lora.expand
         self.attention_table_size = attention.attention_table_size
         self.fill_attention_table = attention.fill_attention_table
         self.attention: Callable[[Tensor, AttentionWork, PagedKV, int, Tensor], None] = attention.attention
@@ -54,6 +56,22 @@ class Kernels:
         self.commit = sampling.commit
         self.draft = speculation.draft
         self.verify = speculation.verify
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Tensor, out: Tensor, epilogue: Epilogue
+    ) -> None:
+        """`x @ weight.T + bias`, by the fastest means. A gated product may use the flat buffer `scratch`."""
+        if matmul.is_faster_widened(x):
+            matmul.matmul_widened(x, weight, bias, out, epilogue)
+        elif is_gated(epilogue):
+            product = scratch.as_strided((len(x), len(weight)), (len(weight), 1))
+            self.matmul_gated(x, weight, product, out, epilogue)
+        elif epilogue == "add":
+            out.addmm_(x, weight.T)
+        elif bias is None:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.addmm(bias, x, weight.T, out=out)
 
     def attention_for(self, shape: AttentionShape) -> attention.PlainAttention:
         """The attention of one kind of layer, for a model that has several. Call it before any capture."""

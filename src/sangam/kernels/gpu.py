@@ -12,6 +12,9 @@ class GPU:
     hopper: bool  # has TMA, WGMMA, dependent launch and 227 KiB of shared memory
     processors: int
     interpreted: bool = False  # by Triton, on the CPU, which has no dependent launch and no Gluon
+    # Tensor cores add up a product's depth in order, whatever the tile's shape. So for --deterministic a
+    # launcher may still choose tiles by the step's size, but it may not split a sum among programs.
+    deterministic: bool = False
 
     @property
     def native_hopper(self) -> bool:

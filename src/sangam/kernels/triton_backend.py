@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from sangam.kernels.attention.launch import TiledAttention, choose_tiling
 from sangam.kernels.attention.tables import AttentionShape
@@ -12,7 +13,7 @@ from sangam.kernels.gemma import launch as gemma
 from sangam.kernels.gpu import GPU
 from sangam.kernels.lora import launch as lora
 from sangam.kernels.matmul import launch as matmul
-from sangam.kernels.matmul.reference import matmul as library_matmul
+from sangam.kernels.matmul.epilogue import Epilogue
 from sangam.kernels.packed import launch as packed
 from sangam.kernels.rowwise import launch as rowwise
 from sangam.kernels.sampling import launch as sampling
@@ -26,6 +27,7 @@ class TritonKernels(Kernels):
         self, heads: int, kv_heads: int, head_size: int, dtype: torch.dtype, gpu: GPU, device: torch.device
     ) -> None:
         self._dtype, self._gpu, self._device = dtype, gpu, device
+        self.deterministic = gpu.deterministic
         self._attentions: dict[AttentionShape, TiledAttention] = {}
         attention = self.attention_for(AttentionShape(heads, kv_heads, head_size))
         self.embed = rowwise.embed
@@ -39,7 +41,6 @@ class TritonKernels(Kernels):
         self.add_mlps = partial(gemma.add_mlps, gpu)
         self.norm_heads_and_store = partial(gemma.norm_heads_and_store, gpu)
         self.scatter = gemma.scatter
-        self.matmul = library_matmul
         self.matmul_gated = partial(matmul.matmul_gated, gpu)
         self.matmul_fp8 = partial(matmul.matmul_fp8, gpu)
         self.matmul_packed = packed.PackedProduct(gpu, device).run
@@ -58,6 +59,14 @@ class TritonKernels(Kernels):
         self.commit = sampling.commit
         self.draft = speculation.draft
         self.verify = speculation.verify
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, scratch: Tensor, out: Tensor, epilogue: Epilogue
+    ) -> None:
+        if self.deterministic:  # cuBLAS splits the depth of some products, by their number of rows
+            matmul.matmul_in_order(self._gpu, x, weight, bias, out, epilogue)
+        else:
+            super().linear(x, weight, bias, scratch, out, epilogue)
 
     def attention_for(self, shape: AttentionShape) -> TiledAttention:
         if shape not in self._attentions:  # each holds some megabytes for partial results

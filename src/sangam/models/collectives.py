@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions, ReduceOp
 
 _PATIENCE_S = 2
+_TERM_BYTES = 2**25  # of the buffer in which an ordered sum has each rank's term
 
 
 class RankGroup:
@@ -18,10 +19,26 @@ class RankGroup:
         self.rank, self.size = rank, size
         self.capturable = nccl is not None  # in a CUDA graph
         self._gloo, self._nccl = gloo, nccl
+        self._terms: Tensor | None = None
+
+    def keep_order(self, device: torch.device) -> None:
+        """From now on, sum in the order of the ranks. A ring's order depends on an element's place."""
+        if self.size > 2:
+            self._terms = torch.empty(_TERM_BYTES, dtype=torch.uint8, device=device)
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replace `tensor` with its sum over the ranks."""
-        self._run("allreduce", tensor, AllreduceOptions())
+        if self._terms is None:
+            self._run("allreduce", tensor, AllreduceOptions())
+            return
+        room = self._terms.view(tensor.dtype)
+        for part in tensor.view(-1).split(len(room) // self.size):
+            terms = room[: self.size * len(part)].view(self.size, -1).zero_()
+            terms[self.rank] = part
+            self._run("allreduce", terms, AllreduceOptions())  # which only adds zeros
+            torch.add(terms[0], terms[1], out=part)
+            for term in terms[2:]:
+                part.add_(term)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Replace `tensor` with rank 0's."""

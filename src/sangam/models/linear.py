@@ -8,7 +8,7 @@ from torch import Tensor
 from sangam.kernels.blocked.matrix import BlockedMatrix
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.epilogue import Epilogue, is_gated
-from sangam.kernels.matmul.reference import finish, gated, is_faster_widened, matmul_widened
+from sangam.kernels.matmul.reference import finish, gated
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.workspace import Workspace
@@ -56,18 +56,7 @@ class DenseLinear(Linear):
     ) -> None:
         if norm is not None:
             x = space.normed(x, norm)
-        if is_faster_widened(x):
-            matmul_widened(x, self.weight, self.bias, out, epilogue)
-        elif is_gated(epilogue):
-            space.kernels.matmul_gated(
-                x, self.weight, space.view("wide", len(x), self.outputs), out, epilogue
-            )
-        elif epilogue == "add":
-            out.addmm_(x, self.weight.T)
-        elif self.bias is None:
-            space.kernels.matmul(x, self.weight, out)
-        else:
-            torch.addmm(self.bias, x, self.weight.T, out=out)
+        space.kernels.linear(x, self.weight, self.bias, space.buffers["wide"], out, epilogue)
 
 
 class BlockedLinear(Linear):
@@ -159,7 +148,7 @@ class PackedLinear(Linear):
     ) -> None:
         if norm is not None:
             x = space.normed(x, norm)
-        if len(x) < self._unpack_from:
+        if len(x) < self._unpack_from or space.kernels.deterministic:  # the two ways round differently
             space.kernels.matmul_packed(x, self.weight, self.bias, out, epilogue)
         else:
             dense = space.view("unpacked", self.outputs, self.inputs)

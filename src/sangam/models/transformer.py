@@ -93,6 +93,16 @@ class Transformer:
         scales = query_scales(spec, max_positions)
         self._query_scales = None if scales is None else scales.to(self._cos_sin)
 
+    @property
+    def variants(self) -> list[int]:
+        """The number of adapters in each of its forwards. Only steps that use one need the last.
+
+        The plain forward runs just as it would without any adapters, but rounds differently from the other.
+        """
+        if self.adapted is None:
+            return [0]
+        return [self.adapted.count] if self.kernels.deterministic else [0, self.adapted.count]
+
     def trunk(
         self,
         tokens: Tensor,

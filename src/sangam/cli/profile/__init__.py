@@ -14,6 +14,7 @@ from sangam.core.settings import Settings
 _SETTINGS = (
     *("revision", "load_format", "attention", "device", "dtype", "quantization", "max_model_len"),
     *("max_num_seqs", "gpu_memory_utilization", "kv_cache_tokens", "page_size", "enforce_eager"),
+    "deterministic",
 )
 _POOR_FIT = 0.2
 

@@ -23,6 +23,7 @@ _COSTLY_SETTINGS = (
     "quantization",
     "gpu_memory_utilization",
     "enforce_eager",
+    "deterministic",
 )
 
 

@@ -322,7 +322,8 @@ class Scheduler:
     def _upcoming(self, seq: WorkerSequence) -> Pass:
         if seq.state.decoding.method != "unmask":
             seq.method = seq.method or self._methods.begin(seq.state)
-            return (seq.awaited and seq.method.pass_ahead()) or seq.method.next_pass(len(self.sequences))
+            load = 1 if self._methods.deterministic else len(self.sequences)
+            return (seq.awaited and seq.method.pass_ahead()) or seq.method.next_pass(load)
         if seq.lacks_prompt_kv:
             return self._builder.rebuild(seq.state)
         return self._builder.next_pass(seq.state, seq.awaited[0] if seq.awaited else None)

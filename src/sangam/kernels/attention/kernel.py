@@ -15,6 +15,7 @@ def _load_keys(
     first_key: tl.tensor,
     end_key: tl.tensor,
     column: tl.tensor,
+    moved: tl.tuple,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     PAGE: tl.constexpr,
@@ -24,9 +25,10 @@ def _load_keys(
 ) -> tl.tensor:
     """[KEYS, COLUMNS] of keys or values from `first` on.
 
-    Those outside `first_key` to `end_key` are arbitrary rows of the pages that hold the others.
+    Those outside `first_key` to `end_key` are arbitrary rows of the pages that hold the others. With `moved`,
+    the keys from its first number up to its second are stored further on, by its third.
     """
-    if PAGE >= KEYS:
+    if PAGE >= KEYS and moved is None:
         start = first_pool_row + tl.load(pages + first // PAGE) * (KV_HEADS * PAGE) + first % PAGE
         if TMA:
             block = pool.load([start, column])
@@ -35,9 +37,20 @@ def _load_keys(
             block = tl.load(pool + rows[:, None] * HEAD + column + tl.arange(0, COLUMNS)[None, :])
     else:
         key = tl.minimum(tl.maximum(first + tl.arange(0, KEYS), first_key), end_key - 1)
+        if moved is not None:
+            key += tl.where((key >= moved[0]) & (key < moved[1]), moved[2], 0)
         rows = (first_pool_row + tl.load(pages + key // PAGE) * (KV_HEADS * PAGE) + key % PAGE).to(tl.int64)
         block = tl.load(pool + rows[:, None] * HEAD + column + tl.arange(0, COLUMNS)[None, :])
     return block
+
+
+@triton.jit
+def _sum_weights(weights: tl.tensor, EXACTLY: tl.constexpr) -> tl.tensor:
+    """Without tensor cores, the compiler is free to spread a row over threads in any way."""
+    if EXACTLY:
+        return tl.sum((weights * 2.0**40).to(tl.int64), 1).to(tl.float32) * 2.0**-40
+    else:
+        return tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=["key_rows", "value_rows"])
@@ -47,6 +60,7 @@ def attend(
     out: tl.tensor,
     pool: tl.tensor,
     sliced_pool: tl.tensor,
+    gathered_pool: tl.tensor,
     key_rows: tl.tensor,
     value_rows: tl.tensor,
     page_table: tl.tensor,
@@ -69,6 +83,7 @@ def attend(
     SPLITS: tl.constexpr,
     BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
+    IN_ORDER: tl.constexpr,
 ) -> None:
     """FlashAttention over a list of tiles.
 
@@ -78,6 +93,9 @@ def attend(
     The grid is (any, KV_HEADS, HEAD // VALUES), so that a graph can be replayed for any number of tiles.
     SCALE is for base-2 exponentials. `limits` and `ranges` are those of `AttentionWork`. With BESIDE,
     nothing has cleared the L1 cache since the inputs were written, so they are read past it.
+
+    With IN_ORDER, all rows of a tile have the same `ranges`, and their scratch keys take the place of those
+    from their limit on. Runs that hold any are read key by key, through `gathered_pool`.
     """
     kv_head = tl.program_id(1)
     column = tl.program_id(2) * VALUES if VALUES < HEAD else 0
@@ -111,48 +129,63 @@ def attend(
             # A row may see none of a part's keys. That part then weighs nothing, and must not give NaN.
             peak = tl.full([ROWS], -1e29, tl.float32)
             total = tl.full([ROWS], 1.0, tl.float32)
-        stop, last_key = end_key, end_key
+        begin, stop, last_key = first_key // KEYS * KEYS if SLIDING else first_key, end_key, end_key
         if ranges is not None:
-            # After its cached keys, a tile's first part goes on to the scratch keys of its rows.
             own = ranges + (tl.load(tile) + tl.minimum(packed, tl.load(tile + 2) - 1) // GROUP) * 3
             resume, own_first, own_end = tl.load(own), tl.load(own + 1), tl.load(own + 2)
-            all_resume, last_key = tl.max(resume), tl.max(own_end)
-            cached_stop = first_key + tl.cdiv(end_key - first_key, KEYS) * KEYS
-            jump = tl.min(own_first) // KEYS * KEYS - cached_stop
-            stop = tl.where(first_key == 0, last_key - jump, end_key)
-        for step in range(first_key // KEYS * KEYS if SLIDING else first_key, stop, KEYS):
-            first = step if ranges is None else tl.where(step < cached_stop, step, step + jump)
-            key = _load_keys(
-                pool, key_rows + kv_head * PAGE, pages, first, first_key, last_key, 0,
-                KV_HEADS, HEAD, PAGE, KEYS, HEAD, TMA,
-            )  # fmt: skip
-            scores = tl.dot(query, key.T, input_precision="ieee")
-            if SLIDING:
-                if (first < all_see_from) | (first + KEYS > seen_by_all):
-                    at = (first + tl.arange(0, KEYS))[None, :]
-                    scores = tl.where((at >= oldest[:, None]) & (at < limit[:, None]), scores, -float("inf"))
-            elif ranges is not None:
-                if (first + KEYS > seen_by_all) & ((first < all_resume) | (first + KEYS > end_key)):
-                    at = (first + tl.arange(0, KEYS))[None, :]
-                    visible = (at < limit[:, None]) | ((at >= resume[:, None]) & (at < end_key))
-                    visible = visible | ((at >= own_first[:, None]) & (at < own_end[:, None]))
-                    scores = tl.where(visible, scores, -float("inf"))
-            elif limits is not None:
-                if first + KEYS > seen_by_all:
-                    visible = (first + tl.arange(0, KEYS))[None, :] < limit[:, None]
-                    scores = tl.where(visible, scores, -float("inf"))
-            elif first + KEYS > end_key:
-                scores = tl.where((first + tl.arange(0, KEYS) < end_key)[None, :], scores, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            weights = tl.exp2(scores * SCALE - new_peak[:, None])
-            decay = tl.exp2(peak - new_peak)
-            total = total * decay + tl.sum(weights, 1)
-            value = _load_keys(
-                value_pool, value_rows + kv_head * PAGE, pages, first, first_key, last_key, column,
-                KV_HEADS, HEAD, PAGE, KEYS, VALUES, TMA,
-            )  # fmt: skip
-            mixed = tl.dot(weights.to(query.dtype), value, mixed * decay[:, None], input_precision="ieee")
-            peak = new_peak
+            all_resume = tl.max(resume)
+            if IN_ORDER:
+                place, count = seen_by_all, tl.max(own_end - own_first)
+                moved = (place, place + count, tl.max(own_first) - place)
+                limit, seen_by_all = tl.minimum(limit + count, end_key), tl.minimum(place + count, end_key)
+                low = tl.where(count > 0, place, end_key + KEYS - 1) // KEYS * KEYS
+                edges = (low, tl.maximum(tl.cdiv(seen_by_all, KEYS) * KEYS, low), end_key)
+            else:  # after its cached keys, a tile's first part goes on to the scratch keys of its rows
+                last_key = tl.max(own_end)
+                cached_stop = first_key + tl.cdiv(end_key - first_key, KEYS) * KEYS
+                jump = tl.min(own_first) // KEYS * KEYS - cached_stop
+                stop = tl.where(first_key == 0, last_key - jump, end_key)
+        for PHASE in tl.static_range(1 if gathered_pool is None else 3):
+            if gathered_pool is not None:
+                begin, stop = begin if PHASE == 0 else stop, edges[PHASE]
+            for step in range(begin, stop, KEYS):
+                first = (
+                    step if ranges is None or IN_ORDER else tl.where(step < cached_stop, step, step + jump)
+                )
+                key = _load_keys(
+                    gathered_pool if PHASE == 1 else pool, key_rows + kv_head * PAGE, pages, first, first_key,
+                    last_key, 0, moved if PHASE == 1 else None, KV_HEADS, HEAD, PAGE, KEYS, HEAD, TMA,
+                )  # fmt: skip
+                scores = tl.dot(query, key.T, input_precision="ieee")
+                if SLIDING:
+                    if (first < all_see_from) | (first + KEYS > seen_by_all):
+                        at = (first + tl.arange(0, KEYS))[None, :]
+                        visible = (at >= oldest[:, None]) & (at < limit[:, None])
+                        scores = tl.where(visible, scores, -float("inf"))
+                elif ranges is not None:
+                    if (first + KEYS > seen_by_all) & ((first < all_resume) | (first + KEYS > end_key)):
+                        at = (first + tl.arange(0, KEYS))[None, :]
+                        visible = (at < limit[:, None]) | ((at >= resume[:, None]) & (at < end_key))
+                        if not IN_ORDER:
+                            visible = visible | ((at >= own_first[:, None]) & (at < own_end[:, None]))
+                        scores = tl.where(visible, scores, -float("inf"))
+                elif limits is not None:
+                    if first + KEYS > seen_by_all:
+                        visible = (first + tl.arange(0, KEYS))[None, :] < limit[:, None]
+                        scores = tl.where(visible, scores, -float("inf"))
+                elif first + KEYS > end_key:
+                    scores = tl.where((first + tl.arange(0, KEYS) < end_key)[None, :], scores, -float("inf"))
+                new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+                weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+                decay = tl.exp2(peak - new_peak)
+                total = tl.fma(total, decay, _sum_weights(weights, IN_ORDER and query.dtype.is_fp32()))
+                value = _load_keys(
+                    gathered_pool if PHASE == 1 else value_pool, value_rows + kv_head * PAGE, pages, first,
+                    first_key, last_key, column, moved if PHASE == 1 else None,
+                    KV_HEADS, HEAD, PAGE, KEYS, VALUES, TMA,
+                )  # fmt: skip
+                mixed = tl.dot(weights.to(query.dtype), value, mixed * decay[:, None], input_precision="ieee")
+                peak = new_peak
         mixed = mixed * (1 / total)[:, None]
 
         part = tl.load(tile + 6)

@@ -23,6 +23,16 @@ _RING_SLOTS = 5
 
 
 def choose_tiling(shape: AttentionShape, dtype: torch.dtype, gpu: GPU) -> Tiling:
+    tiling = _fastest_tiling(shape, dtype, gpu)
+    if not gpu.deterministic:
+        return tiling
+    # Both tiles must do the same with a row. They do if they take as many keys, and a warp has 16 whole rows.
+    if gpu.hopper and tiling.wide.rows == 16 * tiling.wide.warps:
+        return replace(tiling, narrow=replace(tiling.wide, rows=64, warps=4), in_order=True)
+    return replace(tiling, wide=tiling.narrow, in_order=True)
+
+
+def _fastest_tiling(shape: AttentionShape, dtype: torch.dtype, gpu: GPU) -> Tiling:
     if shape.head_size > 128:
         return tiling_of_large_heads(shape, *_large_head_tiles(shape.head_size, dtype, gpu), gpu)
     group, each, wave = shape.heads // shape.kv_heads, gpu.processors / shape.kv_heads, 0.0
@@ -80,7 +90,7 @@ class TiledAttention(PlainAttention):
         merges, wide, narrow = (work.tiles[offset:] for offset in tiling.offsets(rows))
         fits_gluon = kv.pool.itemsize == 2 and page_size >= tiling.wide.keys and head_size in (128, 256)
         has_wide = tiling.most_wide(rows) > 0 and work.ranges is None
-        gluon = early and self._gpu.has_gluon and fits_gluon and has_wide
+        gluon = early and self._gpu.has_gluon and fits_gluon and has_wide and not tiling.in_order
         if gluon:
             self._attend_on_hopper(queries, wide, work.limits, kv, layer, out)
         elif has_wide:
@@ -90,6 +100,8 @@ class TiledAttention(PlainAttention):
         usual_tiles = rows // USUAL_BLOCK * triton.cdiv(USUAL_BLOCK * tiling.group, tiling.narrow.rows)
         programs = min(max(usual_tiles, tiling.parts), 8 * tiling.parts) if head_size <= 128 else tiling.parts
         self._attend(queries, narrow, work, programs, kv, layer, out, narrow=True, beside=gluon)
+        if tiling.in_order:
+            return
         programs = min(triton.cdiv(rows * tiling.group, tiling.narrow.rows), tiling.parts // 2)
         merged_rows = 4 if head_size <= 256 else 2
         kernel.merge[programs, kv_heads, tiling.narrow.rows // merged_rows](
@@ -116,14 +128,16 @@ class TiledAttention(PlainAttention):
         early, values = self._gpu.native_hopper, head_size // shape.slices
         pool: Any = kv.pool.view(-1, head_size)
         sliced = pool if shape.slices > 1 else None
+        gathered = pool if self.tiling.in_order and work.ranges is not None else None
         if tma:
             sliced = None if sliced is None else TensorDescriptor.from_tensor(pool, [shape.keys, values])
             pool = TensorDescriptor.from_tensor(pool, [shape.keys, head_size])
         kernel.attend[programs, kv_heads, shape.slices](
-            queries, queries.stride(0), out, pool, sliced, *_first_rows(kv, layer), kv.page_table, tiles,
-            work.limits, work.ranges, self._part_outputs, self._part_weights, self._scale,
+            queries, queries.stride(0), out, pool, sliced, gathered, *_first_rows(kv, layer), kv.page_table,
+            tiles, work.limits, work.ranges, self._part_outputs, self._part_weights, self._scale,
             kv.page_table.shape[1], kv_heads, self.tiling.group, head_size, page_size, shape.rows, shape.keys,
-            values, self.shape.window > 0, tma, narrow, beside, early,
+            values, self.shape.window > 0, tma, narrow and not self.tiling.in_order, beside, early,
+            self.tiling.in_order,
             num_warps=shape.warps, num_stages=shape.stages, enable_fp_fusion=True, launch_pdl=early,
         )  # fmt: skip
 

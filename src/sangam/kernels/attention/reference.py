@@ -43,7 +43,7 @@ def attention(
         rows = slice(span.first_row, span.first_row + span.rows)
         if work.ranges is not None and work.limits is not None:
             out[rows] = _attend_in_ranges(
-                queries[rows], span, work.limits[rows], work.ranges[rows], kv, layer
+                queries[rows], span, work.limits[rows], work.ranges[rows], kv, layer, mix or _mix
             )
             continue
         ends = [span.keys] * span.rows if work.limits is None else work.limits[rows].tolist()
@@ -88,7 +88,7 @@ def _seen_keys(cached: Tensor, firsts: list[int], limits: list[int]) -> tuple[Te
 
 
 def _attend_in_ranges(
-    queries: Tensor, span: Span, limits: Tensor, ranges: Tensor, kv: PagedKV, layer: int
+    queries: Tensor, span: Span, limits: Tensor, ranges: Tensor, kv: PagedKV, layer: int, mix: Mix
 ) -> Tensor:
     """Only keys that some row sees are read, since the others may never have been written."""
     resume, first, end = ranges[:, :, None].unbind(1)
@@ -99,7 +99,7 @@ def _attend_in_ranges(
     at, seen = at[seen.any(0)], seen[:, seen.any(0)]
     cached = kv.pool[layer][:, kv.page_table[span.slot, at // kv.page_size], :, at % kv.page_size]
     key, value = cached.permute(1, 2, 0, 3)[:, None]
-    return _mix(queries, key, value, seen, None)
+    return mix(queries, key, value, seen, None)
 
 
 def _mix(queries: Tensor, key: Tensor, value: Tensor, seen: Tensor | None, scale: float | None) -> Tensor:

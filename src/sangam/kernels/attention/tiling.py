@@ -49,6 +49,7 @@ class Tiling:
     many_keys: int = 0  # from which those are worth replacing with narrow tiles
     processors: int = 1
     kv_heads: int = 1
+    in_order: bool = False  # each row takes its keys by position, in the same runs: none are split
 
     def most_wide(self, rows: int) -> int:
         spans = rows // (MAX_NARROW_ROWS + 1)
@@ -153,7 +154,7 @@ class Tiling:
         for (span, begins), first in zip(rests, firsts, strict=True):
             first_row, _, slot, keys, _ = span
             length, reach = keys - first, span.reach(window)
-            parts = length * self.parts // all_keys
+            parts = 1 if self.in_order else length * self.parts // all_keys
             if parts > 1:
                 parts = min(parts, length // (2 * step), max(USUAL_PARTS, length // _LONG_PART))
             if parts < 2:

@@ -1,1 +1,1 @@
-"""Float32 operations whose results do not depend on the order of their sums."""
+"""Operations for a CPU whose results do not depend on the order of their sums."""

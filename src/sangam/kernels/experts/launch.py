@@ -63,9 +63,11 @@ class MixtureLaunch:
 
     def route(self, scored: Tensor, experts: Experts) -> None:
         gating, scratch, height, early = self._gating, self._scratch, self._height, self._early
-        # In float32 a row's sums must not depend on how many other rows there are.
-        splits = SCORE_SPLITS if height <= MOST_SPLIT_ROWS and scored.itemsize == 2 else 1
-        rows, columns, step = (32, 64, 16) if scored.itemsize > 2 else (64, 64 if splits > 1 else 128, 64)
+        rows, columns, step, splits = 64, 128, 64, 1
+        if scored.itemsize > 2:  # in float32 a row's sums never depend on how many other rows there are
+            rows, columns, step = 32, 64, 16
+        elif height <= MOST_SPLIT_ROWS:
+            columns, step, splits = (32, 128, 1) if self._gpu.deterministic else (64, 64, SCORE_SPLITS)
         kernel.score_experts[cdiv(height, rows), cdiv(gating.experts, columns), splits](
             scored, experts.scorer, scratch.logits, height, *experts.scorer.shape, rows, columns, step,
             splits, early, num_stages=4, launch_pdl=early,

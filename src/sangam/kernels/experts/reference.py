@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sangam.kernels.blocked.matrix import BlockedMatrix
+from sangam.kernels.exact.reference import sigmoid
 from sangam.kernels.experts.tables import Experts, ExpertScratch, Matrix, expert_of
 from sangam.kernels.fp8 import FP8, FP8Matrix
 from sangam.kernels.matmul.reference import activate
@@ -21,7 +22,7 @@ def choose_experts(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
 
 def rank_experts(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     gating = experts.gating
-    scores = (logits.sigmoid() if gating.sigmoid else logits.softmax(1)).nan_to_num()
+    scores = (sigmoid(logits) if gating.sigmoid else logits.softmax(1)).nan_to_num()
     merits = scores if experts.bias is None else scores + experts.bias
     if gating.capacity:
         blocks = functional.pad(merits, (0, 0, 0, -len(logits) % gating.block), value=-math.inf)
@@ -66,14 +67,21 @@ def mix_experts(
     out.copy_(total)
 
 
+def rounded(x: Tensor, weight: Matrix) -> Tensor:
+    """The inputs as a product with `weight` takes them."""
+    if not isinstance(weight, FP8Matrix):
+        return x
+    in_fp8 = FP8Matrix(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
+    in_fp8.store(x)
+    return in_fp8.dequantize()
+
+
 def _product(x: Tensor, weight: Matrix) -> Tensor:
     if isinstance(weight, BlockedMatrix):
         return weight.multiply(x)
     if not isinstance(weight, FP8Matrix):
         return product(x, weight)
-    rounded = FP8Matrix(torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32))
-    rounded.store(x)
-    return (rounded.dequantize() @ weight.dequantize().T).to(x.dtype)
+    return (rounded(x, weight) @ weight.dequantize().T).to(x.dtype)
 
 
 def _best_first(merits: Tensor) -> Tensor:

@@ -1,21 +1,30 @@
 """The LoRA operations in plain PyTorch."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sangam.kernels.lora.tables import CHUNK, TILE_ROWS, AdapterScratch, AdapterStack, AdapterTiles
 from sangam.kernels.matmul.epilogue import Activation
 from sangam.kernels.matmul.reference import activate
 
+Product = Callable[[Tensor, Tensor], Tensor]  # `x @ weight.T`
 
-def shrink(x: Tensor, stack: AdapterStack, tiles: AdapterTiles, scratch: AdapterScratch) -> None:
+
+def shrink(
+    x: Tensor,
+    stack: AdapterStack,
+    tiles: AdapterTiles,
+    scratch: AdapterScratch,
+    product: Product = functional.linear,
+) -> None:
     """Multiply each row by its adapter's A, into `scratch.low`."""
     for rows, chunks in _groups(stack, tiles, len(x)):
         a = stack.a[chunks]
-        low = x[rows] @ a.flatten(0, 2).T
+        low = product(x[rows], a.flatten(0, 2)).to(x.dtype)
         scratch.low[rows, : len(a), : a.shape[1]] = low.view(len(rows), len(a), -1, CHUNK)
 
 
@@ -26,6 +35,8 @@ def expand(
     out: Tensor,
     gated: Tensor | None = None,
     activation: Activation = "silu",
+    product: Product = functional.linear,
+    activate: Callable[[Tensor, Activation], Tensor] = activate,
 ) -> None:
     """Add each row's product with its adapter's B to `out`.
 
@@ -37,10 +48,10 @@ def expand(
         change = out.new_empty(len(rows), out.shape[1])
         for part in range(stack.a.shape[1]):
             outputs = stack.outputs_of(part)
-            change[:, outputs] = low[:, :, part].flatten(1) @ b.flatten(0, 1)[:, outputs]
+            change[:, outputs] = product(low[:, :, part].flatten(1), b.flatten(0, 1)[:, outputs].T)
         out.index_add_(0, rows, change)
     if gated is not None:
-        activate(out, activation, gated)
+        gated.copy_(activate(out, activation))
 
 
 def _groups(stack: AdapterStack, tiles: AdapterTiles, height: int) -> Iterator[tuple[Tensor, slice]]:

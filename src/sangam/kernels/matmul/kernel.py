@@ -115,3 +115,47 @@ def project(
             )
         else:
             _finish(product, out, row_scales, weight_scales, bias, row, column, width, MODE, HOPPER)
+
+
+@triton.jit(do_not_specialize=["height"])
+def project_strided(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    height: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    DEPTH_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    MODE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """`project` for any dtype, widths and strides of the weights. The grid is (row tiles, column tiles)."""
+    await_inputs(EARLY)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    across, down = tl.arange(0, STEP)[None, :], tl.arange(0, STEP)[:, None]
+    x += rows * DEPTH + across
+    weight += columns * COLUMN_STRIDE + down * DEPTH_STRIDE
+    product = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for depth in range(0, DEPTH, STEP):
+        left = tl.load(x, (rows < height) & (depth + across < DEPTH), 0.0)
+        right = tl.load(weight, (columns < WIDTH) & (depth + down < DEPTH), 0.0)
+        product = tl.dot(left, right, product, input_precision="ieee")
+        x += STEP
+        weight += STEP * DEPTH_STRIDE
+    if bias is not None:
+        product += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
+    SHRINK: tl.constexpr = 2 if MODE == "silu" or MODE == "gelu" else 1
+    if SHRINK == 2:
+        product = activate(product, MODE)
+    written = tl.program_id(1) * (COLUMNS // SHRINK) + tl.arange(0, COLUMNS // SHRINK)[None, :]
+    out += rows * (WIDTH // SHRINK) + written
+    inside = (rows < height) & (written < WIDTH // SHRINK)
+    if MODE == "add":
+        product += tl.load(out, inside, 0.0).to(tl.float32)
+    tl.store(out, product, inside)

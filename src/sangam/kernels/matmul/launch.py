@@ -32,6 +32,7 @@ _HOPPER_TILES = {
     ProductTile(64, 64, 256, 4, 6): 5.3,
 }
 _PORTABLE_TILE = ProductTile(64, 128, 128, 4, 3)
+_FLOAT32_TILE = ProductTile(32, 64, 64, 4, 3)
 
 
 def _count(tile: ProductTile, height: int, width: int) -> int:
@@ -68,6 +69,22 @@ def matmul_gated(
         kernel.activate_rows[rows, cdiv(width, 1024)](
             scratch, out, width, 1024, activation, gpu.native_hopper, launch_pdl=gpu.native_hopper
         )
+
+
+def matmul_in_order(
+    gpu: GPU, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, epilogue: Epilogue
+) -> None:
+    """Each sum runs through the depth in order. Which kernel runs does not depend on the number of rows."""
+    (height, depth), width = x.shape, len(weight)
+    if gpu.hopper and x.itemsize == 2 and weight.is_contiguous() and depth % 8 == out.shape[1] % 8 == 0:
+        _launch(gpu, x, weight, out, epilogue, bias=bias)
+        return
+    tile = _FLOAT32_TILE if x.itemsize > 2 else choose_tile(height, width, gpu)
+    kernel.project_strided[cdiv(height, tile.rows), cdiv(width, tile.columns)](
+        x, weight, out, bias, height, width, depth, *weight.stride(),
+        tile.rows, tile.columns, tile.depth_bytes // x.itemsize, epilogue, gpu.native_hopper,
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=gpu.native_hopper,
+    )  # fmt: skip
 
 
 def matmul_fp8(

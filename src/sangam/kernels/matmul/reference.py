@@ -22,10 +22,6 @@ def gated(gate: Tensor, up: Tensor, activation: Activation, out: Tensor | None =
     return torch.mul(gate, up, out=out)
 
 
-def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    torch.mm(x, weight.T, out=out)
-
-
 def matmul_gated(x: Tensor, weight: Tensor, scratch: Tensor, out: Tensor, activation: Activation) -> None:
     """Store the gated activation of `x @ weight.T`. `scratch` has room for the product."""
     activate(torch.mm(x, weight.T, out=scratch), activation, out)

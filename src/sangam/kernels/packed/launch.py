@@ -80,14 +80,15 @@ class PackedProduct:
     def run(
         self, x: Tensor, weight: PackedMatrix, bias: Tensor | None, out: Tensor, epilogue: Epilogue
     ) -> None:
-        if narrow := choose_narrow_tile(x, weight, self._gpu):
+        most_splits = 1 if self._gpu.deterministic else _MOST_SPLITS
+        if most_splits > 1 and (narrow := choose_narrow_tile(x, weight, self._gpu)):
             _launch_narrow(self._gpu, x, weight, bias, out, epilogue, narrow)
             return
         tile = choose_tile(len(x), x.itemsize, self._gpu)
         row_tiles = cdiv(len(x), tile.rows)
         room = tile.programs * self._gpu.processors // (row_tiles * cdiv(weight.shape[0], tile.columns))
         # A power of two, since each number of splits is compiled apart.
-        splits = 2 ** int(math.log2(max(min(room, len(weight.words) // 2, _MOST_SPLITS), 1)))
+        splits = 2 ** int(math.log2(max(min(room, len(weight.words) // 2, most_splits), 1)))
         tables = None, None, self._partials, self._arrivals
         _launch(self._gpu, x, weight, bias, out, epilogue, tables, len(x), tile, (row_tiles, splits))
 
@@ -165,4 +166,5 @@ def _launch(
         0 if weight.scales is None else weight.scales.shape[-2], weight.words.shape[-1],
         tile.rows, tile.columns, splits, epilogue, not gpu.interpreted, gpu.native_hopper,
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=gpu.native_hopper,
+        enable_fp_fusion=not gpu.deterministic,  # whether the scaling and a sum fuse depends on the tile
     )  # fmt: skip

@@ -69,8 +69,8 @@ def rope_and_store(
     rotated = heads[:, :-kv_heads, : cos_sin.shape[1]]
     low, high = (wide := rotated.to(cos.dtype)).chunk(2, -1)
     low_sin = low * sin
-    low.mul_(cos).addcmul_(high, sin, value=-1)
-    torch.addcmul(low_sin, high, cos, out=high)
+    low.mul_(cos).sub_(high * sin)  # `addcmul` may round a thread's last few elements differently
+    high.mul_(cos).add_(low_sin)
     if wide is not rotated:
         rotated.copy_(wide)
     if query_scales is not None:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sangam.core.request.state import MASKED
 from sangam.core.step import NOT_FINITE
+from sangam.kernels.exact.reference import entropy
 from sangam.kernels.sampling import noise
 from sangam.kernels.sampling.commit_rule import commit_count
 from sangam.kernels.sampling.tables import Candidates, PassCounts, PassRule
@@ -48,7 +50,7 @@ def choose(
             scores = (scores + rule.temperature * draws).masked_fill_(dropped, -math.inf)
         chosen = _argmax(scores)
         if count.by_entropy:
-            measure = -torch.special.entr(log_probabilities.exp()).sum(-1)
+            measure = -entropy(log_probabilities.exp())
         else:
             measure = log_probabilities.gather(1, chosen[:, None])[:, 0].exp()
         choice[rows] = chosen
@@ -87,8 +89,7 @@ def summarize(
         scores = logits[rows].float()
         best = _argmax(eligible_logits(scores, mask_id, token_limit))[:, None]
         softmax = ((scores - scores.amax(-1, keepdim=True)) / temperature).softmax(-1)
-        entropy = torch.special.entr(softmax).sum(-1, keepdim=True)
-        summary[rows, :3] = torch.cat((best.float(), softmax.gather(1, best), entropy), 1)
+        summary[rows, :3] = torch.cat((best.float(), softmax.gather(1, best), entropy(softmax)[:, None]), 1)
         if probabilities is not None:
             probabilities[rows] = softmax
 
@@ -168,6 +169,12 @@ def _argmax(scores: Tensor) -> Tensor:
 def _all_finite(logits: Tensor) -> Tensor:
     """For each row. The extremes tell, and cost much less than a test of every logit."""
     return logits.amin(-1).isfinite() & logits.amax(-1).isfinite()
+
+
+def aligned(logits: Tensor) -> Tensor:
+    """Padded with impossible tokens, since a GPU's softmax orders its sum by the row's address."""
+    spare = -logits.shape[1] % 8
+    return functional.pad(logits, (0, spare), value=-math.inf) if spare else logits
 
 
 def eligible_logits(logits: Tensor, mask_id: int, token_limit: int) -> Tensor:

@@ -13,6 +13,7 @@ from sangam.kernels.lora.tables import AdapterTiles
 from sangam.kernels.rowwise.reference import RMSNorm
 from sangam.models.collectives import RankGroup
 from sangam.models.gemma.layers import GemmaLayer
+from sangam.models.linear import DenseLinear
 from sangam.models.sizes import kept_signals
 from sangam.models.spec import ModelSpec
 from sangam.models.transformer import Transformer, TrunkRows, attention_shapes, rope_table
@@ -105,7 +106,9 @@ class GemmaTransformer(Transformer):
 
     def condition(self, probabilities: Tensor, signal_rows: Tensor) -> None:
         soft = self._space.view("expert_inputs", len(probabilities), self.spec.hidden_size)
-        self.kernels.matmul(probabilities, self._embedding[: probabilities.shape[1]].T, soft)
+        DenseLinear(self._embedding[: probabilities.shape[1]].T, None).apply(
+            self._space, probabilities, soft, "store"
+        )
         self.kernels.scatter(soft, signal_rows, self._signals[1:])
 
     def _embed(self, tokens: Tensor, rows: TrunkRows, hidden: Tensor) -> None:

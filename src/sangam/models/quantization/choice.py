@@ -21,7 +21,7 @@ def choose_formats(
     # With a checkpoint or --dtype float32, inputs keep the precision of the dtype, as they do on a GPU.
     exact = stored is not None or settings.dtype == "float32"
     terms = 1 if not exact else 3 if dtype == torch.float32 else 2
-    return replace(formats, blocked=device.type == "cpu", int8_terms=terms)
+    return replace(formats, blocked=device.type == "cpu" and not settings.deterministic, int8_terms=terms)
 
 
 def _quantized(

@@ -25,6 +25,7 @@ class Methods:
     grammar_of: Callable[[RequestState], Grammar | None] = lambda _: None
     forced_commits: tuple[int, int] | None = None  # from --tokens-per-pass
     draft_adapter: int = 0  # the one that comes with the model, for self-speculation's drafts
+    deterministic: bool = False  # no method may learn of the worker's load, which would change its passes
 
     def begin(self, state: RequestState) -> Method:
         method = EditWithIndels if state.decoding.edit_tokens else _METHODS[state.decoding.method]
