@@ -30,6 +30,7 @@ MODELS, WORKLOADS = ("llada-8b", "dream-7b"), ("sharegpt", "arxiv")
 GPUS, REQUESTS, SCREENED, LEADERS = 8, 1024, 320, 2
 LOADS = (0.5, 0.75, 0.9)
 MIX_LOAD, MIX_PHASE_S = 0.75, 20
+SWINGS = ((0.9, 0.33), (0.75, 0.67))  # the mean load, and its swing over one run
 AZURE_LOADS = (None, 0.25, 0.5)  # None is the trace's own rate
 AZURE = Path(__file__).parents[2] / "shared" / "traces" / "AzureLLMInferenceTrace_code.csv"
 TOLERANCE, GAIN = 1.05, 0.85
@@ -109,7 +110,7 @@ class Runs:
         setup, requests = point.setup.but(**choice._asdict()), point.requests(seed, count)
         if self._cache is None or "auto" in choice:
             return simulate(setup, requests, seed)
-        key = (CACHE_VERSION, structs.replace(setup.profile, source=""), choice, seed, requests)
+        key = (CACHE_VERSION, structs.replace(setup.profile, source=""), setup.settings, seed, requests)
         file = self._cache / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
         if not file.exists():
             file.write_text(json.dumps(simulate(setup, requests, seed)))
@@ -135,6 +136,19 @@ def poisson(workload: str, rate: float, seed: int, count: int) -> list[Request]:
     return Load(LoadSettings(workload=workload, requests=count, seed=seed, arrivals="poisson")).requests(rate)
 
 
+def swinging(workload: str, rate: float, swing: float, seed: int, count: int) -> list[Request]:
+    """A short run is the start of the same swing, which holds its peak."""
+    load = LoadSettings(
+        workload=workload,
+        requests=REQUESTS,
+        seed=seed,
+        arrivals="poisson",
+        swing=swing,
+        swing_period=REQUESTS,
+    )
+    return Load(load).requests(rate)[:count]
+
+
 def mix(rates: list[float], seed: int, count: int) -> list[Request]:
     """The workloads take turns."""
     requests = [
@@ -151,14 +165,24 @@ def replay(load: Load, rate: float | None, seed: int, count: int) -> list[Reques
     return load.requests(rate)
 
 
-def points(setup: Setup, runs: Runs, azure: Path) -> tuple[list[Point], list[Point], list[Point]]:
-    """Steady loads, shifting ones, and those that arrive all at once."""
+def points(setup: Setup, runs: Runs, azure: Path) -> tuple[list[Point], ...]:
+    """Steady loads, swinging ones, shifting ones, and those that arrive all at once."""
     at_once = [Point(setup, f"{name} at once", partial(poisson, name, math.inf)) for name in WORKLOADS]
     capacities = [runs.capacity(point) for point in at_once]
     steady = [
         Point(setup, f"{name} {load:.0%} ({load * most:.1f}/s)", partial(poisson, name, load * most))
         for name, most in zip(WORKLOADS, capacities, strict=True)
         for load in LOADS
+    ]
+    swings = [
+        Point(
+            setup,
+            f"{name} {load:.0%} ± {swing:.0%}",
+            partial(swinging, name, load * most, swing),
+            2 * SCREENED,
+        )
+        for name, most in zip(WORKLOADS, capacities, strict=True)
+        for load, swing in SWINGS
     ]
     rates = [MIX_LOAD * most for most in capacities]
     shifting = [Point(setup, f"mix {MIX_LOAD:.0%}", partial(mix, rates), screened=2 * SCREENED)]
@@ -168,7 +192,7 @@ def points(setup: Setup, runs: Runs, azure: Path) -> tuple[list[Point], list[Poi
         for load in AZURE_LOADS:
             name = f"azure {load:.0%} ({load * most:.1f}/s)" if load else "azure as recorded"
             shifting.append(Point(setup, name, partial(replay, trace, load and load * most), REQUESTS))
-    return steady, shifting, at_once
+    return steady, swings, shifting, at_once
 
 
 def against(value: float, other: float, limit: float) -> str:
@@ -235,12 +259,13 @@ def main() -> None:
     gc.set_threshold(100_000)  # a run makes many objects and few cycles
     runs, missed = Runs(arguments.cache, arguments.seeds), 0
     for model in arguments.models:
-        setup = Setup.choose(Settings(gpus=GPUS, max_num_seqs=128), arguments.profile, model)
-        steady, shifting, at_once = points(setup, runs, arguments.azure)
+        setup = Setup.choose(Settings(gpus=GPUS), arguments.profile, model)
+        steady, swings, shifting, at_once = points(setup, runs, arguments.azure)
         for title, row, chosen in (
             ("within 5% of the best fixed setting", steady_row, steady),
+            ("the same, on a swinging load", steady_row, swings),
             ("p99 no worse than the best, and 15% below the paper's default", shifting_row, shifting),
-            ("8C with --token-budget auto", budget_row, steady + shifting),
+            ("8C with --token-budget auto", budget_row, steady + swings + shifting),
             ("throughput", throughput_row, at_once),
         ):
             print(f"\n{model}, simulated: {title}")

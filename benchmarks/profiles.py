@@ -68,19 +68,13 @@ RELEASES = {
 }
 
 
-class FromThePaper(NamedTuple):
-    """All that is fitted to the paper. docs/paper.md says to which figures."""
+# Their decodes replay the CUDA graph of the next size up. The sizes are assumed: 1 to 32 requests, doubling.
+GRAPH_ROWS = tuple(USUAL_BLOCK * 2**power for power in range(6))
 
-    tokens_per_pass: float
-    prefill_factor: float
-    link_bytes_per_s: float
-    transfer_stall: float
-
-
-FROM_THE_PAPER = {
-    "llada-8b": FromThePaper(2.5, 1.1, 90e9, 1.0),
-    "dream-7b": FromThePaper(1.6, 1.0, 13.7e9, 0.5),
-}
+# Fitted to the paper, for both models. docs/paper.md says to which figures.
+TOKENS_PER_PASS = "2.5"  # ShareGPT's; `sangam paper` has arXiv's
+LINK_BYTES_PER_S = 90e9
+TRANSFER_STALL = 1.0
 
 
 def timed(output):
@@ -95,13 +89,14 @@ def timed(output):
 
 
 def release(model):
-    """The authors' engine as measured, before anything is taken from the paper."""
+    """The authors' engine as measured, at 2 tokens a pass."""
     spec, measured = SHAPES[MODELS[model]].spec, RELEASES[model]
     attention = measured.attention.costs(spec.layers)
 
     def step_of(floor_s, row_s, **more):
         rows_s = rows_curve(model, spec.layers, lambda rows: floor_s + rows * row_s)
-        return StepCost(rows_s=rows_s, candidates_s=((0, 0.0), (1, 0.0)), **attention, **more)
+        no_head = (0, 0.0), (1, 0.0)
+        return StepCost(graph_rows=GRAPH_ROWS, rows_s=rows_s, candidates_s=no_head, **attention, **more)
 
     # What the products and attention leave of a lone request's passes is a floor and a cost for each row.
     decode = Work(0, 0, 0, 1, USUAL_BLOCK, USUAL_BLOCK * KEYS, 0)
@@ -117,15 +112,15 @@ def release(model):
             checkpoint=CHECKPOINTS[model],
             device=DEVICE,
             source="The engine of the paper's authors: derived from kernel times and from its release on "
-            "one H100, with tokens a pass, a factor on prefills and a transfer's cost set from the paper.",
+            "one H100, with tokens a pass and a transfer's cost set from the paper.",
             tokens_per_pass="2",
             schedules_ahead=False,
             memory_bytes=measured.pool_tokens * kv_token_bytes(spec),
             kv_token_bytes=kv_token_bytes(spec),
             step_row_bytes=0,
-            link_bytes_per_s=FROM_THE_PAPER[model].link_bytes_per_s,
+            link_bytes_per_s=LINK_BYTES_PER_S,
             streams_kv=False,
-            transfer_stall=FROM_THE_PAPER[model].transfer_stall,
+            transfer_stall=TRANSFER_STALL,
             step=rounded(step_of(floor_s, row_s, gap_s=measured.host_s - gap_pass_s, gap_pass_s=gap_pass_s)),
         )
 
@@ -135,13 +130,6 @@ def release(model):
         for budget, rate in measured.saturated.items()
     ]
     return fitted(build, [0.4], runs)
-
-
-def as_in_the_paper(profile, constants):
-    step, factor = profile.step, constants.prefill_factor
-    row_s = step.seconds(Work(1, KEYS, 0, 0, 0, 0, 0), 0) / KEYS
-    step = replace(step, prefill_row_s=(factor - 1) * row_s, prefill_pair_s=factor * step.prefill_pair_s)
-    return replace(profile, step=rounded(step), tokens_per_pass=str(constants.tokens_per_pass))
 
 
 def kv_token_bytes(spec):
@@ -191,7 +179,7 @@ def main():
     if arguments.profile == "h100":
         models = timed(output)
     else:
-        models = {model: as_in_the_paper(release(model), FROM_THE_PAPER[model]) for model in MODELS}
+        models = {model: replace(release(model), tokens_per_pass=TOKENS_PER_PASS) for model in MODELS}
     write_profile(Profile(FORMAT_VERSION, models), output)
 
 

@@ -22,13 +22,13 @@ class Claim(NamedTuple):
     paper: str
     ours: str
     holds: bool
-    fitted: bool = False  # a constant of the paper profile was set from these figures
+    fitted: bool = False  # a constant of the paper profile, or the swing, was set from these figures
     faint: bool = False  # the lead is under half of the paper's
 
     @property
     def verdict(self) -> str:
         word = "**no**" if not self.holds else "**in direction only**" if self.faint else "yes"
-        return word + (" (fitted)" if self.fitted else "")
+        return word + (" (fitted)" if self.fitted and self.holds else "")
 
 
 def judge(runs: Runs) -> list[Claim]:
@@ -36,11 +36,21 @@ def judge(runs: Runs) -> list[Claim]:
     return [claim for group in groups for claim in group(runs)]
 
 
-def table(claims: Iterable[Claim]) -> str:
-    lines = ["| Figure | Claim | Paper | Simulated | Reproduces |", "|---|---|---|---|---|"]
-    for claim in claims:
-        lines.append(f"| {claim.figure} | {claim.says} | {claim.paper} | {claim.ours} | {claim.verdict} |")
+def table(steady: Iterable[Claim], swinging: Iterable[Claim]) -> str:
+    lines = [
+        "| Figure | Claim | Paper | Steady | Reproduces | ShareGPT swinging (an assumption) | Reproduces |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    for claim, other in zip(steady, swinging, strict=True):
+        cells = [claim.figure, claim.says, claim.paper, claim.ours, claim.verdict]
+        cells += ["the same" if other.ours == claim.ours else other.ours, other.verdict]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
+
+
+def count(claims: Iterable[Claim]) -> int:
+    """How many hold in full."""
+    return sum(bool(claim.holds and not claim.faint) for claim in claims)
 
 
 def _below(*values: float, by: float = _CLEAR) -> bool:
@@ -90,7 +100,7 @@ def _batching(runs: Runs) -> Iterator[Claim]:
         yield Claim(8, says, theirs, f"{bound}{gain:.1f} times", 2.5 <= round(float(gain), 1) <= 3)
     mean = runs[one_at_a_time(LLADA_CHAT)[-1]].mean
     says = f"{LLADA_CHAT}, one at a time at 0.5/s (mean)"
-    yield Claim(8, says, "20.7 s", _seconds(mean), _about(mean, 20.7), fitted=True)
+    yield Claim(8, says, "20.7 s", _seconds(mean), _about(mean, 20.7))
 
 
 def _three(runs: Runs, pair: Pair, rate: float) -> list[Summary]:
@@ -175,7 +185,8 @@ def _budgets(runs: Runs) -> Iterator[Claim]:
         swept = [p99(pair, rate) for rate in RATES[pair] if low <= rate <= high]
         best = [min(tails, key=tails.__getitem__) for tails in swept]
         says = f"{pair}, {low} to {high}/s: the τ with the lowest p99"
-        yield Claim(11, says, "1024", ", ".join(map(str, best)), set(best) == {1024})
+        ours = ", ".join(map(str, best))
+        yield Claim(11, says, "1024", ours, set(best) == {1024}, fitted=True)
     best = [min(highest[pair], key=highest[pair].__getitem__) for pair in (LLADA_ARXIV, DREAM_ARXIV)]
     holds = all(
         highest[pair][16384] < _CLEAR * min(highest[pair].values()) for pair in (LLADA_ARXIV, DREAM_ARXIV)

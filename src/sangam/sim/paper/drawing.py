@@ -20,7 +20,7 @@ _PANEL_INCHES = (3.6, 2.8)
 def draw(figure: Figure, caption: str, runs: Mapping[Point, Summary], path: Path) -> None:
     shape = len(figure.rows), len(figure.rows[0])
     canvas = Canvas((_PANEL_INCHES[0] * shape[1], _PANEL_INCHES[1] * shape[0] + 0.3), layout="constrained")
-    canvas.suptitle(caption)
+    canvas.suptitle(caption, wrap=True)
     panels = [panel for row in figure.rows for panel in row]
     kinds = {"curve": _curve, "distribution": _distribution, "breakdown": _breakdown}
     for axes, panel in zip(canvas.subplots(*shape, squeeze=False).flat, panels, strict=True):

@@ -26,6 +26,10 @@ class Panel(NamedTuple):
     shows: str  # mean or p99 for a curve, and a part or latency_s for a distribution
     series: Mapping[str, Sequence[Point]]
 
+    @property
+    def pair(self) -> Pair:
+        return next(iter(self.series.values()))[0].pair
+
 
 class Figure(NamedTuple):
     title: str
@@ -36,6 +40,11 @@ class Figure(NamedTuple):
             for panel in row:
                 for points in panel.series.values():
                     yield from points
+
+    def of_chat(self) -> "Figure":
+        """Only the panels of ShareGPT."""
+        rows = [[panel for panel in row if panel.pair.is_chat] for row in self.rows]
+        return Figure(self.title, list(filter(None, rows)))
 
 
 def one_at_a_time(pair: Pair) -> list[Point]:

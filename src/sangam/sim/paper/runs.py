@@ -1,7 +1,9 @@
 """The paper's runs. What they gave is kept in a file, so that an interrupted sweep goes on from there."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,19 +14,25 @@ import numpy as np
 from sangam.bench.load import Load
 from sangam.bench.outcome import Usage
 from sangam.bench.settings import LoadSettings
+from sangam.bench.trace import WORKLOAD_CANVAS, Trace, load_workload
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
 from sangam.core.timing import PARTS
 from sangam.sim.pool import Pool
-from sangam.sim.profiles import load_profile
 from sangam.sim.setup import Setup
 from sangam.sim.simulation import simulate
 
 FORMAT_VERSION = 1
+# The authors' settings:
 _OVERFLOW_THRESHOLD = 8192
+_PREFILL_TOKEN_BUDGET = 2048
+_LONGEST_GAP = 3  # their load generator cuts a longer gap to so many mean gaps, which raises the rate
+_TRUE_RATE = 1 / (1 - math.exp(-_LONGEST_GAP))  # over the rate that they name
+# Fitted. A profile has one figure for a model, but this one goes by the workload.
+_PAPERS_TOKENS_PER_PASS = {"sharegpt": "2.5", "arxiv": "2.1"}
+
 _BANDS = {"median": (0.45, 0.55), "tail": (0.985, 0.995)}
 _MODELS = {"llada-8b": "LLaDA", "dream-7b": "Dream"}
-_load = lru_cache(maxsize=2)(Load)
 
 
 class Pair(NamedTuple):
@@ -32,7 +40,11 @@ class Pair(NamedTuple):
     workload: str
 
     def __str__(self) -> str:
-        return f"{_MODELS[self.model]} {'arXiv' if self.workload == 'arxiv' else 'ShareGPT'}"
+        return f"{_MODELS[self.model]} {'ShareGPT' if self.is_chat else 'arXiv'}"
+
+    @property
+    def is_chat(self) -> bool:
+        return self.workload == "sharegpt"
 
 
 LLADA_CHAT, LLADA_ARXIV = Pair("llada-8b", "sharegpt"), Pair("llada-8b", "arxiv")
@@ -73,18 +85,44 @@ class Experiment(NamedTuple):
     profile: str
     requests: int
     seed: int
+    swing: float | None = None  # of the rate, as in `sangam bench`
 
-    def digest(self, model: str) -> str:
-        """A stored run is of use only if this is the same."""
-        inputs = load_profile(self.profile).choose(model)[1], self.requests, self.seed
-        return hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:16]
+    def setup(self, point: Point) -> Setup:
+        settings = Settings(
+            layout=point.layout,
+            token_budget=point.token_budget,
+            prefill_token_budget=_PREFILL_TOKEN_BUDGET,
+            overflow_threshold=_OVERFLOW_THRESHOLD,
+            max_num_seqs=point.slots,
+            max_pending=self.requests,
+        )
+        tokens = _PAPERS_TOKENS_PER_PASS[point.pair.workload] if self.profile.lower() == "paper" else None
+        return Setup.choose(settings, self.profile, point.pair.model, tokens)
+
+    def key(self, point: Point) -> str:
+        """The name of a stored run, which is of use only if all its inputs are the same."""
+        inputs = self.setup(point).profile, self.requests, self.seed, self.swing, _TRUE_RATE
+        return f"{point}, {hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:16]}"
+
+    def load(self, workload: str) -> Load:
+        """The workload's rows in a random order, with the authors' arrivals."""
+        return _load(workload, self.requests, self.seed, self.swing)
+
+
+@lru_cache(maxsize=2)
+def _load(workload: str, requests: int, seed: int, swing: float | None) -> Load:
+    random, rows = np.random.default_rng(seed), load_workload(workload)
+    times = np.cumsum(np.minimum(random.exponential(size=requests), _LONGEST_GAP)).tolist()
+    # The file's own order is stratified, which is smoother than any real trace.
+    order = random.permutation(max(requests, len(rows)))[:requests] % len(rows)
+    trace = Trace([replace(rows[index], arrival_s=time) for index, time in zip(order, times, strict=True)])
+    return Load(LoadSettings(gen_length=WORKLOAD_CANVAS[workload], seed=seed, swing=swing), trace)
 
 
 def run_points(
     experiment: Experiment, points: Iterable[Point], path: Path, pool: Pool, log: Callable[[str], None]
 ) -> dict[Point, Summary]:
-    digests = {model: experiment.digest(model) for model in _MODELS}
-    keys = {point: f"{point}, {digests[point.pair.model]}" for point in points}
+    keys = {point: experiment.key(point) for point in points}
     path.parent.mkdir(parents=True, exist_ok=True)
     stored = _read(path)
     missing = [point for point, key in keys.items() if key not in stored.runs]
@@ -108,16 +146,7 @@ def _read(path: Path) -> _Stored:
 
 
 def _run(experiment: Experiment, point: Point) -> Summary:
-    profile, requests, seed = experiment
-    settings = Settings(
-        layout=point.layout,
-        token_budget=point.token_budget,
-        overflow_threshold=_OVERFLOW_THRESHOLD,
-        max_num_seqs=point.slots,
-        max_pending=requests,
-    )
-    load = _load(LoadSettings(workload=point.pair.workload, requests=requests, seed=seed))
-    report = simulate(Setup.choose(settings, profile, point.pair.model), load, point.rate)
+    report = simulate(experiment.setup(point), experiment.load(point.pair.workload), point.rate * _TRUE_RATE)
     if report.failed:
         raise ConfigError(f"{point}: {report.failures[0].cause}")
     rows = [
