@@ -50,17 +50,17 @@ def test_a_plan_and_a_sweep_have_every_field(tmp_path, name, command):
     assert changes(shape_of(whole_json(RELEASE / name)), shape_of(today)) == {}
 
 
-def test_the_papers_runs_are_not_run_again(tmp_path):
+def test_the_papers_runs_are_kept_but_not_taken_for_those_of_todays_profile(tmp_path):
     pytest.importorskip("matplotlib")
     released = whole_json(RELEASE / "runs.json")
     [(key, run)] = released["runs"].items()
-    run["mean"] += 1000  # which running it again would undo
     (tmp_path / "runs.json").write_text(json.dumps(released))
 
     today = files.paper_runs(tmp_path, 2)
     assert today["runs"].pop(key) == run
-    [new_key] = today["runs"]
-    assert new_key.rpartition(", ")[0] != key.rpartition(", ")[0], "the same point, under another digest"
+    [(new_key, new_run)] = today["runs"].items()
+    assert new_key.rpartition(", ")[0] == key.rpartition(", ")[0], "the same point, under another digest"
+    assert new_run != run
     assert changes(shape_of(released), shape_of(today)) == {}
 
 

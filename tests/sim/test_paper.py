@@ -2,6 +2,7 @@ import json
 import math
 from collections import defaultdict
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -10,7 +11,7 @@ from sangam.bench.settings import LoadSettings
 from sangam.cli.paper import paper
 from sangam.core.settings import Settings
 from sangam.core.timing import PARTS
-from sangam.sim.paper.claims import judge
+from sangam.sim.paper.claims import count, judge, table
 from sangam.sim.paper.runs import DREAM_ARXIV, LLADA_CHAT, Experiment, Point, Summary, run_points
 from sangam.sim.pool import Pool
 from sangam.sim.setup import Setup
@@ -88,11 +89,58 @@ def test_the_h100_profile_gives_the_real_mean_latency(model, workload, rate, req
     assert report.latency_s.mean == pytest.approx(measured, rel=0.1)
 
 
+def test_the_table_gives_each_load_its_own_verdict():
+    steady = defaultdict(lambda: constant(5.0))
+    swung = steady | {Point(LLADA_CHAT, "3P5C", 7.5): constant(5.5)}
+    claims = judge(steady), judge(swung)
+    assert table(*claims).endswith("| +9% | +0% | **no** | +10% | yes |")
+    assert [count(each) for each in claims] == [2, 3]
+
+
+def test_the_load_has_the_authors_capped_gaps_and_follows_the_seed():
+    one, other = (Experiment("paper", 4000, seed).load("sharegpt").requests(1) for seed in (0, 1))
+    gaps = np.diff([request.arrival_s for request in one])
+    assert gaps.max() == pytest.approx(3 * 1.052, rel=0.05)
+    assert np.mean(gaps > 0.999 * gaps.max()) == pytest.approx(math.exp(-3), rel=0.2)
+    assert one[1].arrival_s != other[1].arrival_s
+    assert [request.prompt_tokens for request in one] != [request.prompt_tokens for request in other]
+
+
+def test_only_the_papers_profile_takes_its_tokens_a_pass_from_the_workload():
+    point = Point(DREAM_ARXIV, "8C", 7)
+    tokens = [Experiment(name, 1, 0).setup(point).profile.tokens_per_pass for name in ("paper", "h100")]
+    assert tokens == ["2.1", "1-3"]
+
+
+def test_a_hybrid_leads_on_long_prompts_with_cheap_decodes(tmp_path):
+    points = [Point(DREAM_ARXIV, layout, 7) for layout in ("5P3C", "8C")]
+    runs = run_points(Experiment("paper", 250, 1), points, tmp_path / "runs.json", Pool(1), print)
+    hybrid, colocated = runs.values()
+    assert hybrid.mean / colocated.mean == pytest.approx(0.83, abs=0.05)
+
+
+def test_a_low_budget_cuts_the_tail_only_if_overload_comes_and_goes():
+    def p99(token_budget, **swing):
+        setup = Setup.choose(Settings(layout="2C", token_budget=token_budget), "paper")
+        return simulate(setup, Load(LoadSettings(requests=192, **swing)), 1.8).latency_s.p99
+
+    swing = {"swing": 0.67, "swing_period": 192}
+    assert p99(1024) > p99(16384)
+    assert p99(1024, **swing) < 0.95 * p99(16384, **swing)
+
+
+def test_a_bad_swing_is_refused_before_any_run(tmp_path):
+    result = CliRunner().invoke(paper, ["-o", tmp_path / "new", "--swing", "33"])
+    assert "--swing must be" in str(result.exception)
+    assert not (tmp_path / "new").exists()
+
+
 def test_stored_runs_are_used_only_for_the_same_experiment(tmp_path):
     path, point = tmp_path / "runs.json", Point(LLADA_CHAT, "2C", 1.0)
 
-    def mean(profile="paper", requests=3, seed=0):
-        return run_points(Experiment(profile, requests, seed), [point], path, Pool(1), print)[point].mean
+    def mean(profile="paper", requests=3, seed=0, swing=None):
+        experiment = Experiment(profile, requests, seed, swing)
+        return run_points(experiment, [point], path, Pool(1), print)[point].mean
 
     path.write_text("cut sho")
     true_mean = mean()
@@ -101,12 +149,14 @@ def test_stored_runs_are_used_only_for_the_same_experiment(tmp_path):
     path.write_text(json.dumps(stored))
     assert mean() == -1
     assert len({true_mean, mean("h100"), mean(requests=4), mean(seed=1), -1}) == 5
+    assert mean(swing=0.5) > 0
 
 
 def test_one_command_writes_every_figure_and_the_table(tmp_path):
     result = CliRunner().invoke(paper, ["-o", tmp_path / "new", "--requests", "2", "--jobs", "1"])
     assert result.exit_code == 0, result.output
     for number in (5, 8, 9, 10, 11, 12):
-        assert (tmp_path / "new" / f"figure-{number}.png").read_bytes().startswith(b"\x89PNG")
+        for name in (f"figure-{number}.png", f"figure-{number}-swinging.png"):
+            assert (tmp_path / "new" / name).read_bytes().startswith(b"\x89PNG")
         assert f"\n| {number} | " in result.output
     assert (tmp_path / "new" / "claims.md").read_text(encoding="utf-8") in result.output
