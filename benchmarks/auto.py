@@ -1,4 +1,4 @@
-"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 11 minutes of one core.
+"""`--layout auto` against the best fixed setting, on 8 simulated GPUs. About 30 minutes of one core.
 
 Every fixed setting has a short run at each load, and the leaders a long one. The two with the lowest
 mean and the two with the lowest p99 then run every seed, as `auto` does.
@@ -11,7 +11,7 @@ import json
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +30,7 @@ MODELS, WORKLOADS = ("llada-8b", "dream-7b"), ("sharegpt", "arxiv")
 GPUS, REQUESTS, SCREENED, LEADERS = 8, 1024, 320, 2
 LOADS = (0.5, 0.75, 0.9)
 MIX_LOAD, MIX_PHASE_S = 0.75, 20
-SWINGS = ((0.9, 0.33), (0.75, 0.67))  # the mean load, and its swing over one run
+SWINGS = ((0.9, 0.33), (0.9, 0.67))  # the mean load, and its swing over one run
 AZURE_LOADS = (None, 0.25, 0.5)  # None is the trace's own rate
 AZURE = Path(__file__).parents[2] / "shared" / "traces" / "AzureLLMInferenceTrace_code.csv"
 TOLERANCE, GAIN = 1.05, 0.85
@@ -165,6 +165,15 @@ def replay(load: Load, rate: float | None, seed: int, count: int) -> list[Reques
     return load.requests(rate)
 
 
+def alone(point: Point) -> Point:
+    """The same requests, a minute apart."""
+
+    def requests(seed: int, count: int) -> list[Request]:
+        return [replace(one, arrival_s=60.0 * n) for n, one in enumerate(point.requests(seed, count))]
+
+    return replace(point, requests=requests)
+
+
 def points(setup: Setup, runs: Runs, azure: Path) -> tuple[list[Point], ...]:
     """Steady loads, swinging ones, shifting ones, and those that arrive all at once."""
     at_once = [Point(setup, f"{name} at once", partial(poisson, name, math.inf)) for name in WORKLOADS]
@@ -213,10 +222,13 @@ def shifting_row(point: Point, runs: Runs) -> str:
     auto, paper = runs.over_seeds(point, AUTO), runs.over_seeds(point, PAPER)
     fixed = runs.leaders(point) | {PAPER: paper}
     best, choice = min((result.p99, str(choice)) for choice, result in fixed.items())
+    gain = against(auto.p99, paper.p99, GAIN)
+    if auto.p99 > GAIN * paper.p99 and (least := runs.over_seeds(alone(point), PAPER).p99) > GAIN * paper.p99:
+        gain = f"{auto.p99 / paper.p99 - 1:+.1%}, out of reach: with each request alone it is {least:.2f} s"
     stretch = "reached" if auto.p99 <= GAIN * best else "not reached"
     return (
         f"p99 {auto.p99:.2f} s | {choice} {best:.2f} s: {against(auto.p99, best, 1)}, stretch {stretch} | "
-        f"{PAPER} {paper.p99:.2f} s: {against(auto.p99, paper.p99, GAIN)} | "
+        f"{PAPER} {paper.p99:.2f} s: {gain} | "
         f"mean {auto.mean:.2f} s, best {min(result.mean for result in fixed.values()):.2f} s"
     )
 

@@ -109,6 +109,13 @@ def test_a_lasting_overload_gets_large_mixed_steps():
     assert [one.token_budget for time, _, one, _ in run.sent if time < 25 and type(one) is Assign][-1] == 8192
 
 
+def test_a_peak_that_passes_is_not_taken_for_a_lasting_overload():
+    run = Watched(steady(3000, 100, 0, 0.5) + steady(3000, 4, 0.5, 16), layout="auto:2")
+    ended = sum(outcome.end_s < 15 for outcome in run.outcomes)
+    assert 50 + 4 * 14.5 - ended > 2 * 16, "it is still overloaded"
+    assert run.prefill_workers(12, 16) == 1
+
+
 def test_a_fixed_budget_stays_while_roles_change():
     run = Watched(workload("arxiv", 6, 48), layout="auto:4", token_budget=700, prefill_token_budget=5000)
     assert {(one.role, one.token_budget) for one in run.assigned} == {("colocated", 700), ("prefill", 5000)}

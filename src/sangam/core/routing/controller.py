@@ -20,12 +20,13 @@ from sangam.core.settings import Settings
 # Times are in units of the smallest step, so that they suit any model and device.
 _INTERVAL = 8  # between decisions
 _MEMORY = 64  # of the moving averages
-_LONGEST_BURST = 24 * _MEMORY  # an overload that lasts longer will not pass by itself
+# Requests a worker above _OVERLOAD, summed over time. An overload that exceeds this will not pass by itself.
+_LARGEST_BURST = 80 * 24 * _MEMORY
 
 # Thresholds with hysteresis: the first of a pair makes a change, and the second undoes it.
 _TIGHTEN, _LOOSEN = 1.3, 0.9  # prefills for each worker
 _NARROW, _WIDE = 0.5, 0.75  # the decodes' share of a tight budget
-_SPLIT, _MERGE = 1.2, 1.0  # requests for each worker
+_SPLIT, _MERGE = 1.8, 1.0  # requests for each worker
 _OVERLOAD, _RELIEF = 16, 12  # likewise
 
 _MARGIN = 1.15  # the factor by which another number of prefill workers must be better
@@ -64,7 +65,7 @@ class Controller:
         self._decode_rows = 0.0
         self._filled = 0.0  # the capacity that the decoding requests take, in whole workers
         self._in_transfer = 0.0  # a share of all requests
-        self._overloaded_since = math.inf
+        self._burst = 0.0  # of the present overload, so far
         self._tight = False
         self._full_step = 0
         self._split = False
@@ -83,7 +84,7 @@ class Controller:
         if not workers:
             return
         self._observe(workers, elapsed)
-        saturated = self._is_saturated(len(workers), now)
+        saturated = self._is_saturated(len(workers), elapsed)
         self._choose_tightness(len(workers), saturated)
         roles = {worker: worker.role for worker in workers}
         if self._settings.auto_layout:
@@ -106,16 +107,16 @@ class Controller:
         in_transfer = len(router.transfers) / max(len(router.requests), 1)
         self._in_transfer += min(elapsed, _MEMORY) / _TRANSFER_MEMORY * (in_transfer - self._in_transfer)
 
-    def _is_saturated(self, workers: int, now: float) -> bool:
-        """Whether overload has lasted. Then only throughput counts, which large colocated steps maximize."""
+    def _is_saturated(self, workers: int, elapsed: float) -> bool:
+        """Whether overload is deep or has lasted. Then only throughput counts.
+
+        Large colocated steps maximize that, but lengthen the tail of a peak that would soon have passed.
+        """
         requests = (self._prefilling + self._decoding) / workers
-        if requests > _OVERLOAD:
-            self._overloaded_since = min(self._overloaded_since, now)
-        elif requests < _RELIEF:
-            self._overloaded_since = math.inf
-        if now - self._overloaded_since > _LONGEST_BURST * self._times.floor_s:
-            self._overloaded_since = -math.inf
-        return self._overloaded_since == -math.inf
+        if requests < _RELIEF:
+            self._burst = 0.0
+        self._burst += max(requests - _OVERLOAD, 0) * min(elapsed, _MEMORY)
+        return self._burst > _LARGEST_BURST
 
     def _choose_tightness(self, workers: int, saturated: bool) -> None:
         """Tighten budgets while a burst of prefills would stall decodes. A lone one is best run at once."""
