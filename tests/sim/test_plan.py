@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from servers import PATIENCE_S, SANGAM, environment
@@ -21,6 +22,7 @@ from sangam.core.settings import Settings
 from sangam.sim.plan import trials
 from sangam.sim.plan.answer import make_plan
 from sangam.sim.plan.recipes import Recipe
+from sangam.sim.plan.sample import TraceSample
 from sangam.sim.plan.trials import Trial, backlog_grows, run
 from sangam.sim.pool import Pool
 from sangam.sim.setup import Setup
@@ -28,6 +30,7 @@ from sangam.sim.simulation import simulate
 
 # One block of four passes a request, which simulates quickly. One GPU serves about 11 a second.
 LOAD = {"workload": "arxiv", "gen_length": 32, "requests": 96}
+SDAR = Path(__file__).parents[1] / "data" / "configs" / "sdar-8b-chat"
 CHOSEN = ("layout", "token_budget", "overflow_threshold")
 
 
@@ -131,6 +134,18 @@ def test_a_lax_target_does_not_excuse_a_growing_backlog():
     overloaded = simulate(setup_of(), load, 1.2 * capacity)
     assert overloaded.target_met
     assert backlog_grows(overloaded)
+
+
+@pytest.mark.parametrize(("model", "grows"), [("llada-8b", False), (str(SDAR), True)])
+def test_a_block_causal_model_keeps_its_many_requests_a_worker(model, grows):
+    sample = TraceSample(LoadSettings(), Setup.choose(Settings(), model=model))
+    assert (len(sample.long(64)) > 7.9 * len(sample.long(8))) == grows
+
+
+def test_rows_are_left_out_by_the_models_own_blocks(tmp_path):
+    (trace := tmp_path / "trace.csv").write_text("prompt_tokens,output_tokens\n97,3\n97,4\n")
+    setup = Setup.choose(Settings(max_model_len=102), model=str(SDAR))
+    assert TraceSample(LoadSettings(trace=trace), setup).notes[-1].startswith("1 of 2 rows are over 102")
 
 
 def test_a_few_requests_do_not_pass_for_any_rate():

@@ -84,7 +84,9 @@ def test_each_family_is_timed_and_simulated_with_its_own_method(model, method, t
     shutil.rmtree(folder)  # the profile must be enough
     setup = Setup.choose(Settings(), str(path))
     usual = setup.usual_decoding()
-    assert (usual.causal, usual.method, setup.notes) == (True, method, ())
+    assert (usual.causal, usual.method) == (True, method)
+    [note] = setup.notes
+    assert note.endswith("Longer ones are extrapolated.")
     [profile] = read_profile(path).models.values()
     decodes = [sample.work for sample in profile.samples if sample.work.decodes]
     assert max(work.decode_rows / work.decodes for work in decodes) <= 2 * usual.block_length

@@ -23,6 +23,7 @@ ESTIMATE = "estimate"  # in place of a profile's name
 _MEASURED_CARD = "h100"  # which is also the name of its profile
 _COSTLY = ("quantization", "tensor_parallel_size", "gpu_memory_utilization", "dtype", "revision")
 _ALIASES = {"llada": "llada-8b", "dream": "dream-7b"}
+_FEW_KEYS = 2048
 _DRIVER_MIB = 480  # of what nvidia-smi shows, CUDA never sees so much
 _LINK_SHARE = 4 / 9  # of the peak rate; assumed
 _HOPPERS = CARDS["h100"], CARDS["h200"]
@@ -142,13 +143,24 @@ def _measured(settings: Settings, profile: str, model: str | None, link: float |
     if flag := _unmeasured(settings, costs):
         raise ConfigError(f"{name!r} was not profiled with {flag}; leave out --profile for an estimate")
     settings = replace(settings, **{name: getattr(Settings, name) for name in _COSTLY})
+    notes = _extrapolation(costs)
     if costs.samples and not (costs.described or costs.on_gpu):
         # Version 1 has only the memory that the profiler's own limits needed, which says nothing of the host.
         costs = structs.replace(costs, memory_bytes=2**50)
     costs = structs.replace(costs, samples=(), link_bytes_per_s=link or costs.link_bytes_per_s)
     if costs.described:
-        return Costs(name, profile, costs, settings, costs.described.checkpoint(settings), ())
-    return Costs(name, profile, costs, settings, *_identify(settings, costs, model))
+        return Costs(name, profile, costs, settings, costs.described.checkpoint(settings), notes)
+    checkpoint, doubts = _identify(settings, costs, model)
+    return Costs(name, profile, costs, settings, checkpoint, (*notes, *doubts))
+
+
+def _extrapolation(profile: ModelProfile) -> tuple[str, ...]:
+    """A note if the profiler had the time, or the context, only for short requests."""
+    works = [sample.work for sample in profile.samples]
+    keys = max((one.prefill_pairs // one.prefill_rows for one in works if one.prefill_rows), default=0)
+    if not 0 < keys < _FEW_KEYS:
+        return ()
+    return (f"The profile timed prefills of up to {keys:,} tokens. Longer ones are extrapolated.",)
 
 
 def _unmeasured(settings: Settings, profile: ModelProfile) -> str | None:

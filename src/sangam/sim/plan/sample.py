@@ -49,6 +49,7 @@ class TraceSample:
         self.settings, self.rows = settings, len(rows)
         # A block-causal model runs many more requests at once, so that few would be a mere burst.
         self._short_run = _SHORT_RUN // 2 if decoding.causal else _SHORT_RUN
+        self._fewest_blocks = _BLOCKS_A_WORKER if decoding.causal else _FEWEST_BLOCKS_A_WORKER
         self.own_rate = (len(rows) - 1) / span_s if span_s and not name else None
         self._trace = Trace(rows, timed=span_s > 0)
         self._blocks_a_request = sum(_blocks(each.max_tokens) for each in fitting) / len(fitting)
@@ -72,7 +73,7 @@ class TraceSample:
 
     def _requests(self, workers: int) -> int:
         blocks = max(
-            _BLOCKS_A_WORKER * min(max(workers, _FEWEST_WORKERS), SLICE), _FEWEST_BLOCKS_A_WORKER * workers
+            _BLOCKS_A_WORKER * min(max(workers, _FEWEST_WORKERS), SLICE), self._fewest_blocks * workers
         )
         fewest = max(_FEWEST_REQUESTS, FEWEST_REQUESTS_A_WORKER * workers)
         return self.settings.requests or max(math.ceil(blocks / self._blocks_a_request), fewest)
