@@ -47,6 +47,12 @@ def test_every_setting_is_a_flag():
     assert all(flag_of(setting.name) in words for setting in fields(Settings))
 
 
+def test_the_list_of_commands_cuts_no_summary_short():
+    commands = run("--help").stdout.partition("Commands:")[2].strip().splitlines()
+    assert len(commands) > 1
+    assert [line for line in commands if line.endswith("...")] == []
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"], ["serve", "--token-budget", 0]])
 def test_help_and_wrong_flags_import_nothing_heavy(arguments):
     report = run(*arguments, command=[sys.executable, "-X", "importtime", "-m", "sangam"]).stderr

@@ -53,7 +53,9 @@ def _timeout_option(flag: str, default: float, text: str) -> Callable[[Any], Any
     metavar="ORIGINS",
     help="Sites whose pages may call the API (CORS): a JSON list, a list with commas, or *. By default none.",
 )
-@click.option("--request-log", metavar="FILE", help="Append a JSON line, without text, for each generation.")
+@click.option(
+    "--request-log", metavar="FILE", help="Append a JSON line, without text, for each reply or score."
+)
 @click.option("--timeline", metavar="FILE", help="Write every worker's steps, for Perfetto.")
 @click.option("--enable-tokenizer-info-endpoint", is_flag=True, help="Serve /tokenizer_info, for lm-eval.")
 @click.option("--enable-admin-routes", is_flag=True, help="Serve the routes that pause and change weights.")

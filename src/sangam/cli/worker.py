@@ -17,7 +17,13 @@ _SETTINGS = {item.name: item for item in fields(Settings)}
 @click.option(
     "--join", required=True, metavar="HOST:PORT", help="The server's --cluster-host and --cluster-port."
 )
-@click.option("--role", type=click.Choice(get_args(Role)), default="colocated", show_default=True)
+@click.option(
+    "--role",
+    type=click.Choice(get_args(Role)),
+    default="colocated",
+    show_default=True,
+    help="Whether it runs prefills, decodes or both.",
+)
 @click.option(
     "--cluster-token",
     required=True,

@@ -55,7 +55,10 @@ def eval(
     output: Path,
     **options: Any,
 ) -> None:
-    """Measure accuracy beside speed, with lm-eval's tasks, under one or more settings."""
+    """Measure accuracy beside speed, on lm-eval's tasks.
+
+    Each --setting is one run, and they are compared in a table and a plot.
+    """
     from sangam.cli.eval.settings import read_settings
 
     names = "num_fewshot", "limit", "apply_chat_template", "confirm_run_unsafe_code"

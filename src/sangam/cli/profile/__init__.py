@@ -49,7 +49,10 @@ _POOR_FIT = 0.2
 def profile(
     model: str, output: Path, name: str | None, seconds: float, link_speed: float, refit: bool, **options: Any
 ) -> None:
-    """Time MODEL's steps on this device, and write a cost model for simulate and plan."""
+    """Time MODEL's steps on this device, for simulate and plan.
+
+    It writes a cost model, which their --profile reads.
+    """
     from msgspec.structs import replace
 
     from sangam.sim import profiles
