@@ -7,7 +7,7 @@ import pytest
 from servers import Server
 
 from sangam.params import SamplingParams
-from sangam.protocol.answering import FORMATS
+from sangam.protocol.formats import FORMATS
 from sangam.validation import foreign
 
 HELLO = [{"role": "user", "content": "Hello"}]

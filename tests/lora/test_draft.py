@@ -9,7 +9,7 @@ import torch
 from adapters import WEIGHTS, write_adapter
 from engines import Engine
 
-from sangam.cluster.welcome import make_welcome, open_served_checkpoint
+from sangam.cluster.served_model import make_welcome, open_served_checkpoint
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint

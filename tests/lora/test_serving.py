@@ -17,7 +17,7 @@ from servers import SANGAM, Server, environment
 from sangam import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
 from sangam.cli.batch.running import settings_of
 from sangam.cli.options import repeat_lora_flag
-from sangam.cluster.welcome import make_welcome, open_served_checkpoint
+from sangam.cluster.served_model import make_welcome, open_served_checkpoint
 from sangam.core.request.decoding import Decoding
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint

@@ -14,7 +14,7 @@ from text.tokenizers_of_kinds import edit_json
 
 from sangam import AsyncLLM, ConfigError
 from sangam.cli.batch.running import settings_of
-from sangam.cluster.welcome import make_welcome, open_served_checkpoint
+from sangam.cluster.served_model import make_welcome, open_served_checkpoint
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint
 from sangam.text.chat import Message

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sangam.cluster.activity import Activity
-from sangam.cluster.departures import Departures
+from sangam.cluster.draining import PendingDrains
 from sangam.cluster.generation import Generation
 from sangam.cluster.launch import Launcher, LocalLauncher, check_transport
 from sangam.cluster.links import Links
@@ -19,11 +19,11 @@ from sangam.cluster.members import Member, Members
 from sangam.cluster.messages import Accepted, Draining, Heartbeat, Linked, PeerGone, Ready, Refused
 from sangam.cluster.pacer import Pacer
 from sangam.cluster.requirements import Requirements
+from sangam.cluster.served_model import digest_of, make_welcome
 from sangam.cluster.stalls import TransferWatch
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.weights.admin import Admin
 from sangam.cluster.weights.messages import ChoreDone
-from sangam.cluster.welcome import digest_of, make_welcome
 from sangam.cluster.wire import is_wildcard
 from sangam.core.errors import (
     ConfigError,
@@ -87,7 +87,7 @@ class Cluster:
         self._activity.router = self._router
         self._generations: dict[int, Generation] = {}
         self._pacer = Pacer()
-        self._departures = Departures()
+        self._drains = PendingDrains()
         self._links = Links(settings.kv_transport)
         self._request_ids = itertools.count()
         self._launcher: Launcher | None = None
@@ -282,7 +282,7 @@ class Cluster:
             case Draining() if member.state == "ready":
                 logger.info("Worker %d is draining", member.id)
                 member.state = "draining"
-                self._departures.give_notice(member.id, time.monotonic(), self._generations)
+                self._drains.add(member.id, time.monotonic(), self._generations)
 
     def _admit(self, member: Member, ready: Ready) -> None:
         if reason := self.required.unmet_by(ready, self._serving, not self.admin.ledger.folder):
@@ -378,7 +378,7 @@ class Cluster:
         for request, attempt, receiver in self._transfers.overdue(self._router.transfers.values(), now):
             self._router.report(receiver, Fetched(request, attempt, succeeded=False))
         serving = {id for id, worker in self._router.workers.items() if not worker.draining}
-        for id in self._departures.due(now, serving, self._generations):
+        for id in self._drains.due(now, serving, self._generations):
             self._router.drain_worker(id)
         if self._out_of_workers():
             self.end_all(f"no worker has been running for {self._no_worker_timeout:g} s")

@@ -33,9 +33,9 @@ from sangam.cluster.messages import (
 from sangam.cluster.process import cause_of_failure, exit_now, guard_process, tune_for_steps
 from sangam.cluster.rank import Rank, RankSetup, import_torch
 from sangam.cluster.ranks import Ranks
+from sangam.cluster.served_model import check_samplers, open_served_checkpoint
 from sangam.cluster.uplink import Uplink
 from sangam.cluster.weights.messages import Chore
-from sangam.cluster.welcome import check_samplers, open_served_checkpoint
 from sangam.core.errors import ConfigError
 from sangam.core.messages import Command, Report, Stepped
 from sangam.core.request.methods.choice import Methods

@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect
 from sangam import __version__
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError, SangamError, UnavailableError
-from sangam.protocol.answering import COUNTED_FORMATS, FORMATS, RESPONSES, count_tokens, start_answer
 from sangam.protocol.bodies import SMALL_BYTES, parse_object
+from sangam.protocol.formats import COUNTED_FORMATS, FORMATS, RESPONSES, count_tokens, start_answer
 from sangam.protocol.likelihood import LIKELIHOOD, likelihood
 from sangam.protocol.models import ModelCard, check_model, served_names
 from sangam.protocol.responses_body import NOT_STORED

@@ -8,8 +8,8 @@ from pydantic_core.core_schema import WithDefaultSchema
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 import sangam
-from sangam.protocol.answering import COUNTED_FORMATS, FORMATS, TokenCount
 from sangam.protocol.errors import AnthropicErrorBody, ErrorBody, is_anthropic
+from sangam.protocol.formats import COUNTED_FORMATS, FORMATS, TokenCount
 from sangam.protocol.likelihood import LIKELIHOOD, LikelihoodBody, LikelihoodResponse
 from sangam.protocol.models import ModelCard, ModelList
 from sangam.protocol.tokens import Detokenize, Detokenized, TokenizeChat, Tokenized, TokenizeText

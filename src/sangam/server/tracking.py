@@ -10,8 +10,8 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sangam.cluster.spool import Spool
-from sangam.protocol.answering import FORMATS
 from sangam.protocol.errors import is_anthropic
+from sangam.protocol.formats import FORMATS
 from sangam.protocol.likelihood import LIKELIHOOD
 from sangam.server.metrics import Metrics
 from sangam.server.records import CLIENT_LEFT, Record

@@ -18,13 +18,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from sangam.async_llm import AsyncLLM
 from sangam.cli.batch.reading import BatchFile, BatchLine
 from sangam.cli.batch.results import ID_PREFIX, Result, Results
-from sangam.cluster.welcome import read_samplers
+from sangam.cluster.served_model import read_samplers
 from sangam.core.errors import ConfigError, OverloadedError, SangamError, UnavailableError, UnknownModelError
 from sangam.models.files import read_template_file
 from sangam.models.locations import names_a_folder
 from sangam.models.lora.sources import find_adapter, holds_adapter
-from sangam.protocol.answering import start_answer
 from sangam.protocol.errors import describe
+from sangam.protocol.formats import start_answer
 from sangam.text.terminal import for_terminal
 
 logger = logging.getLogger(__name__)

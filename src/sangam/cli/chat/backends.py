@@ -11,7 +11,7 @@ from sangam.async_llm import AsyncLLM
 from sangam.bench.client import Client
 from sangam.bench.settings import BenchSettings
 from sangam.core.errors import ConfigError, RequestError, SangamError, UnavailableError
-from sangam.protocol.answering import CHAT, start_answer
+from sangam.protocol.formats import CHAT, start_answer
 from sangam.protocol.likelihood import LIKELIHOOD, likelihood
 from sangam.protocol.tokens import detokenize, tokenize
 

@@ -24,7 +24,7 @@ from sangam.cli.eval.settings import EvalSetting
 from sangam.core.errors import ConfigError
 from sangam.llm import LoopThread
 from sangam.prepare.decoding import DEFAULT_MAX_TOKENS
-from sangam.protocol.answering import COMPLETIONS
+from sangam.protocol.formats import COMPLETIONS
 from sangam.protocol.likelihood import LIKELIHOOD
 from sangam.text.checks import quote
 

@@ -1,4 +1,4 @@
-"""Starts a generation request in any wire format, whatever carried it: HTTP, a batch file or the terminal."""
+"""Lists the wire formats, and starts a request in any of them: from HTTP, a batch file or the terminal."""
 
 import asyncio
 from collections.abc import Mapping

@@ -12,7 +12,7 @@ from models.tiny import TINY, YARN_ROPE, write_tiny
 from servers import Server, free_port, wait_until
 
 from sangam.cluster.members import CODEC
-from sangam.cluster.welcome import make_welcome, open_served_checkpoint
+from sangam.cluster.served_model import make_welcome, open_served_checkpoint
 from sangam.core.errors import ConfigError
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import open_checkpoint

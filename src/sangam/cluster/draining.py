@@ -15,11 +15,11 @@ class _Notice(NamedTuple):
     newest_request: int
 
 
-class Departures:
+class PendingDrains:
     def __init__(self) -> None:
         self._notices: dict[int, _Notice] = {}
 
-    def give_notice(self, worker: int, now: float, requests: Collection[int]) -> None:
+    def add(self, worker: int, now: float, requests: Collection[int]) -> None:
         self._notices[worker] = _Notice(now, max(requests, default=-1))
 
     def due(self, now: float, serving: Collection[int], requests: Collection[int]) -> list[int]:
