@@ -4,7 +4,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from sangam.server.transport import RequireApiKey
+from sangam.server.api_key import RequireApiKey
 
 GUARDED = RequireApiKey(PlainTextResponse("in"), "secret")
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from sangam.server.transport import EventStream
+from sangam.server.http_io import EventStream
 
 
 def test_events_are_ascii_lines_whatever_their_text():

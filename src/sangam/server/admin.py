@@ -14,7 +14,8 @@ from sangam.core.errors import RequestError
 from sangam.protocol.admin import B, DiskBody, FinishBody, InitBody, StartBody, UpdateBody, read_admin_body
 from sangam.protocol.bodies import parse_object
 from sangam.protocol.errors import AuthenticationError
-from sangam.server.transport import JsonResponse, has_key, read_body
+from sangam.server.api_key import has_key
+from sangam.server.http_io import JsonResponse, read_body
 from sangam.text.checks import quote
 
 _Fields = dict[str, Any]

@@ -19,19 +19,13 @@ from sangam.protocol.likelihood import LIKELIHOOD, likelihood
 from sangam.protocol.models import ModelCard, check_model, served_names
 from sangam.protocol.responses_body import NOT_STORED
 from sangam.protocol.tokens import detokenize, tokenize
+from sangam.server.api_key import RequireApiKey
 from sangam.server.disconnects import unless_disconnected
+from sangam.server.http_io import EventStream, JsonResponse, completion_response, error_response, read_body
 from sangam.server.openapi import describe_api
 from sangam.server.playground import playground, playground_status
 from sangam.server.records import CLIENT_LEFT
-from sangam.server.transport import (
-    EventStream,
-    JsonResponse,
-    RequireApiKey,
-    completion_response,
-    error_response,
-    read_body,
-    route_of,
-)
+from sangam.server.root_path import route_of
 from sangam.text.checks import quote
 from sangam.validation.checked import adapter_of
 

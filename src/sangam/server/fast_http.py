@@ -11,7 +11,7 @@ from typing import Any, cast
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sangam.server.connections import ConnectionLimits, Refusal
-from sangam.server.transport import route_of
+from sangam.server.root_path import route_of
 
 MAX_HEAD_BYTES = 2**16  # from the request line through the blank line
 MAX_BLANK_LINES = 2**16  # in a chunked body, where each costs a call of the parser

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from sangam.async_llm import AsyncLLM
-from sangam.server.transport import JsonResponse
+from sangam.server.http_io import JsonResponse
 
 # The demo is so sure of its story that the default rule unmasks a whole block in each pass.
 _DEMO_STEPS = 64

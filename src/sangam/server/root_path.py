@@ -24,3 +24,10 @@ class UnderRootPath:
         return f"{path}/".startswith(f"{self._root}/") and not any(
             route.path_regex.match(path) for route in self._routes
         )
+
+
+def route_of(scope: Scope) -> str:
+    """A request's path, less the prefix under which a proxy serves it."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from sangam.async_llm import AsyncLLM
 from sangam.core.errors import RequestError
-from sangam.server.transport import JsonResponse
+from sangam.server.http_io import JsonResponse
 
 
 async def tokenizer_info(llm: AsyncLLM, request: Request) -> Response:

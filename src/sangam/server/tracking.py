@@ -15,7 +15,7 @@ from sangam.protocol.formats import FORMATS
 from sangam.protocol.likelihood import LIKELIHOOD
 from sangam.server.metrics import Metrics
 from sangam.server.records import CLIENT_LEFT, Record
-from sangam.server.transport import route_of
+from sangam.server.root_path import route_of
 
 logger = logging.getLogger(__name__)
 

@@ -1,12 +1,9 @@
-"""HTTP plumbing: JSON in and out, event streams and API keys."""
+"""Reads a request's body, and writes responses: JSON, errors and event streams."""
 
 import asyncio
-import hashlib
-import hmac
 import json
 import logging
-import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -14,16 +11,15 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from sangam.core.errors import RequestError, SangamError
 from sangam.protocol.bodies import MAX_BODY_BYTES
-from sangam.protocol.errors import AuthenticationError, BodyTooLargeError, body_for, describe
+from sangam.protocol.errors import BodyTooLargeError, body_for, describe
 from sangam.server.disconnects import unless_disconnected
 
 logger = logging.getLogger(__name__)
 
-_OPEN_ROUTES = ("/health", "/live", "/")
 # By an error's code. OpenAI's clients retry every 5xx unless told otherwise.
 _ERROR_HEADERS: Mapping[str | None, Mapping[str, str]] = {
     "invalid_api_key": {"WWW-Authenticate": "Bearer"},
@@ -135,34 +131,3 @@ class EventStream(Response):
             if not self._named:
                 await send_event(describe(error).body)
         await send({"type": "http.response.body", "body": self._end, "more_body": False})
-
-
-def route_of(scope: Scope) -> str:
-    """A request's path, less the prefix under which a proxy serves it."""
-    path: str = scope["path"]
-    root = scope.get("root_path", "")
-    return path.removeprefix(root) if path.startswith(f"{root}/") else path
-
-
-class RequireApiKey:
-    """Guards every path but the probes of load balancers, and the playground, which asks for the key."""
-
-    def __init__(self, app: ASGIApp, api_key: str, guarded_otherwise: Collection[str] = ()) -> None:
-        self._app, self._key, self._open = app, api_key, {*_OPEN_ROUTES, *guarded_otherwise}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or route_of(scope) in self._open or has_key(scope, self._key):
-            await self._app(scope, receive, send)
-        else:
-            error = AuthenticationError("the API key is missing or wrong: send 'Authorization: Bearer KEY'")
-            scope.setdefault("state", {})["error"] = error  # for the request log
-            await error_response(error, route_of(scope))(scope, receive, send)
-
-
-def has_key(scope: Scope, key: str) -> bool:
-    headers = dict(scope["headers"])
-    scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-    sent = (bearer if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key"))
-    # Comparing digests takes the same time whatever the key's length.
-    digests = (hashlib.sha256(one.strip()).digest() for one in sent if one is not None)
-    return any(hmac.compare_digest(digest, hashlib.sha256(os.fsencode(key)).digest()) for digest in digests)
