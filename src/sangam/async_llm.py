@@ -11,8 +11,8 @@ from typing import Any, Self, cast, overload
 
 from sangam.cluster.activity import Activity
 from sangam.cluster.weights.admin import Admin, PauseMode
-from sangam.cluster.weights.given import NewWeights, by_name
 from sangam.cluster.weights.messages import Tag
+from sangam.cluster.weights.named_tensors import NewWeights, by_name
 from sangam.core.errors import ConfigError, RequestError, UnavailableError
 from sangam.core.settings import Settings
 from sangam.dispatch import Dispatcher

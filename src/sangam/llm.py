@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar, overload
 
 from sangam.async_llm import AsyncLLM, Conversation, ParamsForEach, Prompt
 from sangam.cluster.weights.admin import PauseMode
-from sangam.cluster.weights.given import NewWeights, by_name
 from sangam.cluster.weights.messages import Tag
+from sangam.cluster.weights.named_tensors import NewWeights, by_name
 from sangam.core.errors import UnavailableError
 from sangam.likelihood import Likelihood
 from sangam.params import SamplingParams

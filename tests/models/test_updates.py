@@ -10,7 +10,7 @@ from models.tiny import write_tiny
 from quantized import QUANTIZED
 from retrained import DATA, LLADA, retrain, tensors_of
 
-from sangam.cluster.weights.chores import Chores
+from sangam.cluster.weights.handler import RpcHandler
 from sangam.cluster.weights.messages import FromFolder, Write
 from sangam.cluster.weights.sharing import SharedTensors
 from sangam.core.errors import ConfigError
@@ -36,17 +36,17 @@ class Held:
         self.weights = Weights(self.spec, dtype, CPU, formats, rank, ranks)
         self.weights.load(checkpoint.folder, lambda _: None, open_reader(checkpoint))
         self.targets = self.weights.by_checkpoint_name()  # views, which see only what is written in place
-        self.chores = Chores(SimpleNamespace(weights=self.weights, regions=None), self.spec, rank)
+        self.rpc_handler = RpcHandler(SimpleNamespace(weights=self.weights, regions=None), self.spec, rank)
 
     def update(self, source):
         """Returns the error, if there is one."""
         if isinstance(source, dict):
             shared = SharedTensors(source)
-            error = self.chores.do(shared.message).error or self.chores.do(Write()).error
+            error = self.rpc_handler.do(shared.message).error or self.rpc_handler.do(Write()).error
             shared.close()
             return error
-        chore = FromFolder(str(source), stamp_of(open_update(source, self.spec)))
-        return self.chores.do(chore).error or self.chores.do(Write()).error
+        rpc = FromFolder(str(source), stamp_of(open_update(source, self.spec)))
+        return self.rpc_handler.do(rpc).error or self.rpc_handler.do(Write()).error
 
     def contents(self):
         return {name: [as_bytes(one) for one in parts_of(target)] for name, target in self.targets.items()}
@@ -158,9 +158,9 @@ def test_a_bad_last_tensor_changes_nothing(tmp_path, spoil, words):
 
 def test_a_folder_that_is_written_during_the_update_is_noticed(tmp_path):
     held, new = Held(LLADA), retrain(LLADA, tmp_path)
-    assert held.chores.do(FromFolder(str(new), stamp_of(open_update(new, held.spec)))).error is None
+    assert held.rpc_handler.do(FromFolder(str(new), stamp_of(open_update(new, held.spec)))).error is None
     retrain(LLADA, tmp_path, seed=1)
-    assert "are not as they were" in held.chores.do(Write()).error
+    assert "are not as they were" in held.rpc_handler.do(Write()).error
 
 
 def test_a_folder_needs_only_its_weights(tmp_path):

@@ -23,7 +23,7 @@ from sangam.cluster.served_model import digest_of, make_welcome
 from sangam.cluster.stalls import TransferWatch
 from sangam.cluster.supervisor import supervise
 from sangam.cluster.weights.admin import Admin
-from sangam.cluster.weights.messages import ChoreDone
+from sangam.cluster.weights.messages import RpcResult
 from sangam.cluster.wire import is_wildcard
 from sangam.core.errors import (
     ConfigError,
@@ -79,7 +79,7 @@ class Cluster:
         self._token = (settings.cluster_token or "").strip() or secrets.token_hex(16)
         welcome = make_welcome(settings, checkpoint, vocabulary)
         self.digest = digest_of(welcome, checkpoint)
-        self._members = Members(self._token, welcome, self._receive, self._bury, self._task_ended)
+        self._members = Members(self._token, welcome, self._receive, self._on_death, self._task_ended)
         self.admin = Admin(settings, checkpoint.spec, vocabulary.tokenizer, self._members, self)
         self.broken = asyncio.Event()  # one of its own tasks has died, so it serves no more
         self._router, self._controller = make_router(settings, self._send)
@@ -275,8 +275,8 @@ class Cluster:
                 self._links.record(member.id, message)
             case Ready():
                 self._admit(member, message)
-            case ChoreDone():
-                self.admin.crew.answered(member, message)
+            case RpcResult():
+                self.admin.rpc.answered(member, message)
             case Draining() if member.state == "stale":
                 member.send(Stop())
             case Draining() if member.state == "ready":
@@ -301,7 +301,7 @@ class Cluster:
         member.token_budget = ready.capacity.token_budget
         self.admin.admit(member)
 
-    def enrol(self, member: Member) -> None:
+    def route_to(self, member: Member) -> None:
         """Route requests to a worker that has the current weights, unless it has died meanwhile."""
         if member.state != "stale" or (ready := member.ready) is None:
             return
@@ -328,7 +328,7 @@ class Cluster:
                 reason = f"a worker has joined that holds only {length} tokens with `cfg_scale`"
                 self._end(request, UnavailableError(reason))
 
-    def _bury(self, member: Member) -> None:
+    def _on_death(self, member: Member) -> None:
         if self._starting and not self._starting.done():
             cause = member.cause_of_death.removeprefix("could not start: ")
             named = (

@@ -14,7 +14,7 @@ from sangam.cluster.logs import log_as
 from sangam.cluster.messages import Failed, heartbeat_interval
 from sangam.cluster.process import cause_of_failure, exit_now, guard_process, tune_for_steps
 from sangam.cluster.rank import Rank, RankSetup, import_torch
-from sangam.cluster.weights.messages import Chore
+from sangam.cluster.weights.messages import Rpc
 from sangam.core.step import Step
 
 _LOADING_BEAT_S = 0.5
@@ -24,7 +24,7 @@ class _Follower:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._sending = threading.Lock()
-        self._work: queue.SimpleQueue[tuple[Step, Callable[[int], None] | None] | Chore] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[tuple[Step, Callable[[int], None] | None] | Rpc] = queue.SimpleQueue()
 
     def run(self) -> None:
         loaded = threading.Event()
@@ -42,7 +42,7 @@ class _Follower:
             if isinstance(work := self._work.get(), tuple):
                 rank.runner.launch(*work)
             else:
-                self._send(rank.chores.do(work))
+                self._send(rank.rpc_handler.do(work))
 
     def fail(self, reason: str) -> None:
         """Rank 0 then ends the whole worker. Exiting first would give it a second, vaguer cause."""

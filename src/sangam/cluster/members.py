@@ -25,7 +25,7 @@ from sangam.cluster.messages import (
     Refused,
     Welcome,
 )
-from sangam.cluster.weights import messages as chores
+from sangam.cluster.weights import messages as rpc_messages
 from sangam.cluster.wire import MAX_FIRST_FRAME, Codec, is_loopback, is_wildcard, listen, read_frame
 from sangam.core import messages as routing_messages
 from sangam.core.errors import ConfigError
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 # A stale worker has loaded, but lacks the weights of the latest update.
 WorkerState = Literal["starting", "stale", "ready", "draining", "dead"]
 
-CODEC = Codec(messages, routing_messages, chores)
+CODEC = Codec(messages, routing_messages, rpc_messages)
 _HELLO_TIMEOUT = 10.0
 _EXIT_STATUS_TIMEOUT = 5.0
 _GPU_STEP_TIMEOUT = 60.0

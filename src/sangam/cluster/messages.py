@@ -9,7 +9,7 @@ from sangam.models.lora.sources import AdapterSource
 from sangam.models.spec import ModelSpec
 
 # Raise this with any change to a message, here or in the `messages` of `core`, `transfer` or `weights`.
-PROTOCOL = 11
+PROTOCOL = 12
 
 
 @dataclass

@@ -53,7 +53,7 @@ class Rank:
         import torch
 
         from sangam.cluster.transfer.endpoint import TransferEndpoint
-        from sangam.cluster.weights.chores import Chores
+        from sangam.cluster.weights.handler import RpcHandler
         from sangam.engine.groups import keep_nccl_on_loopback
         from sangam.engine.rendezvous import join_ranks
         from sangam.engine.startup import load, open_device
@@ -81,7 +81,7 @@ class Rank:
             group=group,
         )
         self.runner = self.loaded.runner
-        self.chores = Chores(self.loaded, setup.checkpoint.spec, setup.rank)
+        self.rpc_handler = RpcHandler(self.loaded, setup.checkpoint.spec, setup.rank)
         sliding = setup.checkpoint.spec.sliding
         self.transfers = TransferEndpoint(
             self.runner.slots.kv.pool,

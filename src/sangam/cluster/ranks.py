@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from sangam.cluster.launch import how_it_ended, python_module
 from sangam.cluster.messages import LOADING_SILENCE_S, Failed, Linked
 from sangam.cluster.rank import Rank, RankReady
-from sangam.cluster.weights.messages import Chore, ChoreDone
+from sangam.cluster.weights.messages import Rpc, RpcResult
 from sangam.core.messages import Fetched
 from sangam.core.step import KVTransfer, NewSequence, Step
 
@@ -80,7 +80,7 @@ class Ranks:
         self._ready: dict[int, RankReady] = {}
         self._answers = threading.Semaphore(0)  # counts the followers' `RankReady` and "offered"
         self._fetching: dict[tuple[int, int], int] = {}  # by request and attempt: ranks still at it
-        self._chores_done: queue.SimpleQueue[ChoreDone] = queue.SimpleQueue()
+        self._rpc_results: queue.SimpleQueue[RpcResult] = queue.SimpleQueue()
         self._lock = threading.Lock()
 
         def watch(follower: Follower) -> None:
@@ -99,10 +99,10 @@ class Ranks:
             self._tell("launch", step._replace(new_sequences=list(map(_for_followers, step.new_sequences))))
         return self.own.runner.launch(step, after_kv)
 
-    def do(self, chore: Chore) -> ChoreDone:
+    def do(self, rpc: Rpc) -> RpcResult:
         """Rank 0's answer, unless another rank has failed."""
-        self._tell("do", chore)
-        answers = [self.own.chores.do(chore), *(self._chores_done.get() for _ in self.followers)]
+        self._tell("do", rpc)
+        answers = [self.own.rpc_handler.do(rpc), *(self._rpc_results.get() for _ in self.followers)]
         return next((answer for answer in answers if answer.error), answers[0])
 
     def offer(self, hand_offs: Sequence[KVTransfer]) -> Callable[[int], None]:
@@ -138,8 +138,8 @@ class Ranks:
             self._ready[rank] = message
         if isinstance(message, RankReady) or message == "offered":
             self._answers.release()
-        elif isinstance(message, ChoreDone):
-            self._chores_done.put(message)
+        elif isinstance(message, RpcResult):
+            self._rpc_results.put(message)
         elif isinstance(message, Linked):
             self._report(replace(message, rank=rank))
         elif not isinstance(message, Fetched) or self._ends_fetch(message):

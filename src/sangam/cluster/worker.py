@@ -35,7 +35,7 @@ from sangam.cluster.rank import Rank, RankSetup, import_torch
 from sangam.cluster.ranks import Ranks
 from sangam.cluster.served_model import check_samplers, open_served_checkpoint
 from sangam.cluster.uplink import Uplink
-from sangam.cluster.weights.messages import Chore
+from sangam.cluster.weights.messages import Rpc
 from sangam.core.errors import ConfigError
 from sangam.core.messages import Command, Report, Stepped
 from sangam.core.request.methods.choice import Methods
@@ -103,7 +103,7 @@ class Worker:
         shortest_first = settings.ordering == "fewest-blocks"
         self._scheduler = Scheduler(loaded.capacity, builder, shortest_first, methods, loaded.guess_limits)
         self._pages_told = self._pages()
-        self._in_chore = False
+        self._in_rpc = False
         self._loop = WorkerLoop(self._scheduler, ranks, ranks, self._report, pool.is_cuda, time.monotonic)
         loaded.grammars.prepare()
         self._grammars = ReceivedGrammars()
@@ -152,8 +152,8 @@ class Worker:
 
     def _heartbeat(self) -> Heartbeat:
         loop, (free, shared, window) = self._loop, self._pages()
-        # A loop that takes no commands is stuck, not idle. A chore has a deadline of its own.
-        busy = (loop.busy or not loop.commands.empty()) and not self._in_chore
+        # A loop that takes no commands is stuck, not idle. An RPC has a deadline of its own.
+        busy = (loop.busy or not loop.commands.empty()) and not self._in_rpc
         return Heartbeat(
             loop.steps, busy, free, self._uplink.received, self._commands.seconds, shared, window
         )
@@ -165,17 +165,17 @@ class Worker:
         elif reports:
             self._uplink.send(reports)
 
-    def _do(self, chore: Chore) -> None:
-        self._in_chore = True
-        self._uplink.send([self._ranks.do(chore)])
-        self._in_chore = False
+    def _do(self, rpc: Rpc) -> None:
+        self._in_rpc = True
+        self._uplink.send([self._ranks.do(rpc)])
+        self._in_rpc = False
 
     def _receive(self, message: object) -> None:
         if isinstance(message, Command):
             self._commands.put(self._grammars.restore(message))
         elif isinstance(message, NewGrammar):
             self._grammars.add(message)
-        elif isinstance(message, Chore):
+        elif isinstance(message, Rpc):
             self._commands.after_held(partial(self._loop.commands.put, partial(self._do, message)))
         elif isinstance(message, Peer):
             self._ranks.add_peer(message.worker, message.host, message.ports)

@@ -66,7 +66,7 @@ class _InitInfo(AdminBody):
 class InitBody(AdminBody):
     init_info: _InitInfo
 
-    def chore(self) -> JoinTrainer:
+    def rpc(self) -> JoinTrainer:
         info = self.init_info
         address, place = (info.master_address, info.master_port), (info.rank_offset, info.world_size)
         return JoinTrainer(*address, *place, info.backend, info.timeout)

@@ -118,7 +118,7 @@ async def _from_disk(admin: Admin, request: Request) -> _Fields:
 
 
 async def _join(admin: Admin, request: Request) -> _Fields:
-    await admin.join_trainer((await _body(InitBody, request)).chore())
+    await admin.join_trainer((await _body(InitBody, request)).rpc())
     return {"message": "the workers have joined the group"}
 
 

@@ -15,7 +15,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, get_args
 
 from sangam.cluster.members import Member, Members
-from sangam.cluster.weights.crew import Crew
 from sangam.cluster.weights.folders import check_folder
 from sangam.cluster.weights.gate import Gate
 from sangam.cluster.weights.ledger import Ledger
@@ -31,6 +30,7 @@ from sangam.cluster.weights.messages import (
     Wake,
     Write,
 )
+from sangam.cluster.weights.rpc import CollectiveRpc
 from sangam.core.errors import ConfigError, RequestError, SangamError
 from sangam.core.settings import Settings
 from sangam.models.spec import ModelSpec
@@ -57,7 +57,7 @@ class Served(Protocol):
 
     def end_all(self, reason: str) -> None: ...
 
-    def enrol(self, member: Member) -> None: ...
+    def route_to(self, member: Member) -> None: ...
 
 
 def _in_turn(
@@ -92,7 +92,7 @@ class Admin:
         self.prefix_salt = ""  # is put before every `cache_salt`, so a new one drops the cached prefixes
         self.asleep: set[Tag] = set()
         self.gate = Gate(settings, self._refusal, lambda: self._changing or self._pause == "keep")
-        self.crew = Crew(members)
+        self.rpc = CollectiveRpc(members)
         self._settings, self._spec, self._members, self._served = settings, spec, members, served
         self._tokenizer = None if settings.tokenizer else tokenizer  # the flag overrules any folder's
         self._turn = asyncio.Lock()
@@ -149,14 +149,14 @@ class Admin:
                 self.reset_prefix_cache()
                 if level == 2 and on_gpu:
                     self.ledger.lose(self.ledger.names, "sleep at level 2 has dropped the weights")
-                await self.crew.do(self._workers(), Sleep(keep_weights=level == 1))
+                await self.rpc.do(self._workers(), Sleep(keep_weights=level == 1))
 
     @_in_turn
     async def wake_up(self, tags: Tag | list[Tag] | tuple[Tag, ...] | None = None) -> None:
         wanted = tags if isinstance(tags, list | tuple) else [] if tags is None else [tags]
         if unknown := [tag for tag in wanted if tag not in _TAGS]:
             raise RequestError(f"`tags` are weights and kv_cache, not {quote(unknown[0])}", "tags")
-        async with self.crew.lock:
+        async with self.rpc.lock:
             await self._wake(wanted or _TAGS)
             self._sleeping = False
 
@@ -203,7 +203,7 @@ class Admin:
                 )
             self._group, self._broadcast = [], None
             joins = {one: replace(join, rank=join.rank + n * each) for n, one in enumerate(workers)}
-            await self.crew.do_each(joins)
+            await self.rpc.do_each(joins)
             self._group = workers
 
     @_in_turn
@@ -214,7 +214,7 @@ class Admin:
 
     @_in_turn
     async def receive_broadcast(self, tensors: list[TensorInfo]) -> None:
-        async with self.crew.lock:
+        async with self.rpc.lock:
             written = self._require_broadcast()
             try:
                 self._require_group()
@@ -230,7 +230,7 @@ class Admin:
 
     @_in_turn
     async def finish_broadcast(self, version: str | int | None) -> str:
-        async with self.crew.lock:
+        async with self.rpc.lock:
             written = self._require_broadcast()
             if not written:
                 raise RequestError("no tensor has been sent since /start_weight_update; /resume gives it up")
@@ -240,10 +240,10 @@ class Admin:
         """Let a worker that has loaded the model's own weights serve, once it has the current ones."""
         assert member.ready is not None
         self.ledger.names = set(member.ready.tensors)
-        if self.crew.lock.locked() or self.ledger.folder or self.ledger.unsaved or self.asleep:
+        if self.rpc.lock.locked() or self.ledger.folder or self.ledger.unsaved or self.asleep:
             self._spawn(self._catch_up(member))
         else:
-            self._served.enrol(member)
+            self._served.route_to(member)
 
     def stop_keeping(self) -> None:
         """Fail the requests that wait for a resume, which a server that is stopping will never get."""
@@ -276,7 +276,7 @@ class Admin:
         return bool(alive) and all(one in self.ledger.stale for one in alive)
 
     def _workers(self) -> list[Member]:
-        """Those that take chores."""
+        """Those that take RPCs."""
         everyone = self._members.by_id.values()
         return [
             one
@@ -299,31 +299,31 @@ class Admin:
             await self.gate.until(
                 lambda: self._closed or (self._served.is_idle and not self.gate.is_held_open)
             )
-            async with self.crew.lock:  # only now, since those requests may need a worker to catch up
+            async with self.rpc.lock:  # only now, since those requests may need a worker to catch up
                 yield
         finally:
             self._changing = self.gate.aborting = False
 
     async def _wake(self, tags: Collection[Tag]) -> None:
         if asleep := self.asleep.intersection(tags):
-            await self.crew.do(self._workers(), Wake(sorted(asleep)))
+            await self.rpc.do(self._workers(), Wake(sorted(asleep)))
             self.asleep -= asleep
 
     async def _write(self, workers: list[Member], source: Update) -> set[str]:
         """Returns the names of the tensors, which stay missing until `_commit`."""
         await self._wake(["weights"])
         try:
-            if not (names := await self.crew.do(workers, source)):
+            if not (names := await self.rpc.do(workers, source)):
                 raise RequestError("the update has none of the model's tensors")
         except SangamError:
             with suppress(SangamError):
-                await self.crew.do(workers, Discard())
+                await self.rpc.do(workers, Discard())
             raise
         self.ledger.lose(
             names, self.ledger.cause if self.ledger.missing else "a weight update was not finished"
         )
         try:
-            await self.crew.do(workers, Write())
+            await self.rpc.do(workers, Write())
         except SangamError as error:
             self.ledger.cause = f"a weight update broke off ({error})"
             logger.error("The server is paused: %s", self.ledger.cause)
@@ -339,7 +339,7 @@ class Admin:
         self.reset_prefix_cache()
         logger.info("The weights are now version %s", quote(version))
         for worker in self.ledger.commit(workers, names, version, folder):
-            self._served.enrol(worker)
+            self._served.route_to(worker)
         return version
 
     def _require_group(self) -> None:
@@ -356,23 +356,23 @@ class Admin:
         return self._broadcast
 
     async def _catch_up(self, member: Member) -> None:
-        async with self.crew.lock:
+        async with self.rpc.lock:
             try:
                 if self.ledger.folder:
-                    await self.crew.do([member], self.ledger.folder)
-                    await self.crew.do([member], Write())
+                    await self.rpc.do([member], self.ledger.folder)
+                    await self.rpc.do([member], Write())
                 lacking = set(self.ledger.unsaved)
             except SangamError as error:
                 logger.warning("Worker %d cannot load the current weights: %s", member.id, error)
                 lacking = set(self.ledger.names)
             try:
                 if self.asleep:
-                    await self.crew.do([member], Sleep(keep_weights=True))
-                    await self.crew.do([member], Wake([tag for tag in _TAGS if tag not in self.asleep]))
+                    await self.rpc.do([member], Sleep(keep_weights=True))
+                    await self.rpc.do([member], Wake([tag for tag in _TAGS if tag not in self.asleep]))
             except SangamError as error:
                 self._members.remove(member, f"could not sleep: {error}")
             if not lacking:
-                self._served.enrol(member)
+                self._served.route_to(member)
             elif member.state == "stale":
                 logger.warning(
                     "Worker %d lacks the current weights, and waits for the next update", member.id

@@ -1,4 +1,4 @@
-"""Chores: what the front process has every rank of a worker do while no request runs.
+"""RPCs, as in vLLM's `collective_rpc`: what every rank of a worker is told to do while no request runs.
 
 An update takes two. The first checks its source and changes nothing; then comes `Write` or `Discard`.
 """
@@ -73,10 +73,10 @@ class Wake:
 
 
 Update = FromFolder | FromTensors | FromGroup
-Chore = Update | Write | Discard | JoinTrainer | Sleep | Wake
+Rpc = Update | Write | Discard | JoinTrainer | Sleep | Wake
 
 
 @dataclass
-class ChoreDone:
+class RpcResult:
     error: str | None = None
     names: list[str] = field(default_factory=list)  # of the model's tensors that an update has

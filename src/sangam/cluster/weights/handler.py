@@ -8,13 +8,13 @@ import torch
 
 from sangam.cluster.weights.group import TrainerGroup
 from sangam.cluster.weights.messages import (
-    Chore,
-    ChoreDone,
     Discard,
     FromFolder,
     FromGroup,
     FromTensors,
     JoinTrainer,
+    Rpc,
+    RpcResult,
     Sleep,
     Wake,
     Write,
@@ -30,7 +30,7 @@ from sangam.models.updates import open_update, stamp_of
 logger = logging.getLogger(__name__)
 
 
-class Chores:
+class RpcHandler:
     def __init__(self, loaded: Loaded, spec: ModelSpec, rank: int) -> None:
         self._weights, self._regions, self._spec, self._rank = loaded.weights, loaded.regions, spec, rank
         self._device = loaded.weights.like.device
@@ -40,28 +40,28 @@ class Chores:
         self._broadcast: NamedUpdate | None = None  # the update whose parts come over the group
         self._receiving = False  # the trainer has announced tensors, and they have not all arrived
 
-    def do(self, chore: Chore) -> ChoreDone:
+    def do(self, rpc: Rpc) -> RpcResult:
         try:
-            done = ChoreDone(names=self._do(chore) or [])
+            done = RpcResult(names=self._do(rpc) or [])
         except Exception as error:  # the front process decides whether the worker may serve on
             if not isinstance(error, ConfigError | OSError | RuntimeError):
-                logger.exception("%s failed", type(chore).__name__)
-            done = ChoreDone(" ".join(str(error).split()) or repr(error))
-        if done.error or isinstance(chore, Write | Discard):
+                logger.exception("%s failed", type(rpc).__name__)
+            done = RpcResult(" ".join(str(error).split()) or repr(error))
+        if done.error or isinstance(rpc, Write | Discard):
             self._end_update()
         if self._device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
         return done
 
-    def _do(self, chore: Chore) -> list[str] | None:
-        match chore:
+    def _do(self, rpc: Rpc) -> list[str] | None:
+        match rpc:
             case FromFolder():
-                return self._check_folder(chore)
+                return self._check_folder(rpc)
             case FromTensors():
-                return self._check_tensors(chore)
+                return self._check_tensors(rpc)
             case FromGroup():
-                return self._expect(chore)
+                return self._expect(rpc)
             case Write():
                 assert self._write is not None
                 self._write()
