@@ -19,6 +19,7 @@ from sangam.engine.startup import open_device
 from sangam.kernels.packed.codes import AT_LOAD
 from sangam.models.checkpoint import open_checkpoint
 from sangam.models.config import spec_from_config
+from sangam.models.lora.merging import open_reader
 from sangam.models.quantization.choice import choose_formats
 from sangam.models.weights import Weights, checkpoint_shapes
 
@@ -31,7 +32,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 def weights_of(folder: Path, device: torch.device, quantization: str | None) -> Weights:
     settings = Settings(model=str(folder), quantization=quantization)
     checkpoint = open_checkpoint(settings)
-    formats = choose_formats(checkpoint, settings, torch.bfloat16, device)
+    formats = choose_formats(checkpoint.spec, open_reader(checkpoint), settings, torch.bfloat16, device)
     return Weights(checkpoint.spec, torch.bfloat16, device, formats)
 
 

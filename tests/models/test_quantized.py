@@ -19,6 +19,7 @@ from sangam.kernels.packed.codes import AT_LOAD, quantize
 from sangam.kernels.packed.matrix import PackedMatrix
 from sangam.models.checkpoint import open_checkpoint
 from sangam.models.linear import PackedLinear
+from sangam.models.lora.merging import open_reader
 from sangam.models.quantization.choice import choose_formats, formats_at_load
 from sangam.models.weights import META, Weights
 
@@ -120,8 +121,8 @@ def test_fp8_covers_experts(device):
 
 
 def test_experts_stay_packed_beside_a_shared_expert_that_is_not(tmp_path, monkeypatch):
-    def formats(checkpoint, *_):
-        every = formats_at_load(checkpoint.spec, "int8")
+    def formats(spec, *_):
+        every = formats_at_load(spec, "int8")
         return replace(every, schemes={name: every.schemes[name] for name in routed(every.schemes)})
 
     def routed(names):
@@ -148,7 +149,7 @@ def test_a_matrix_that_is_merged_with_one_of_another_format_is_dequantized_and_n
     assert error(Engine(folder).logits(IDS), Engine(reference).logits(IDS)) < 1e-4
     settings, said = Settings(model=str(folder)), []
     checkpoint = open_checkpoint(settings)
-    formats = choose_formats(checkpoint, settings, torch.float32, CPU)
+    formats = choose_formats(checkpoint.spec, open_reader(checkpoint), settings, torch.float32, CPU)
     Weights(checkpoint.spec, torch.float32, CPU, formats).load(folder, said.append)
     assert said[-1].startswith("2 quantized matrices, such as model.layers.0.self_attn.q_proj.weight")
 

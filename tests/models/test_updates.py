@@ -32,9 +32,10 @@ class Held:
     def __init__(self, folder, quantization=None, rank=0, ranks=1, dtype=torch.float32):
         settings = Settings(model=str(folder), quantization=quantization)
         checkpoint = open_checkpoint(settings, warn=False)
-        self.spec, formats = checkpoint.spec, choose_formats(checkpoint, settings, dtype, CPU)
+        self.spec, reader = checkpoint.spec, open_reader(checkpoint)
+        formats = choose_formats(self.spec, reader, settings, dtype, CPU)
         self.weights = Weights(self.spec, dtype, CPU, formats, rank, ranks)
-        self.weights.load(checkpoint.folder, lambda _: None, open_reader(checkpoint))
+        self.weights.load(checkpoint.folder, lambda _: None, reader)
         self.targets = self.weights.by_checkpoint_name()  # views, which see only what is written in place
         self.rpc_handler = RpcHandler(SimpleNamespace(weights=self.weights, regions=None), self.spec, rank)
 

@@ -66,7 +66,8 @@ def load(
     device = open_device(settings.device)
     dtype = _choose_dtype(settings, checkpoint.spec, device)
     memory = measure_memory(device, settings.gpu_memory_utilization, memory_share)
-    formats = choose_formats(checkpoint, settings, dtype, device)
+    reader = None if settings.load_format == "dummy" else open_reader(checkpoint)
+    formats = choose_formats(checkpoint.spec, reader, settings, dtype, device)
     if (
         kernels is None
         and spec.gemma
@@ -126,11 +127,11 @@ def load(
         if adapters:
             progress("loading the adapters")
             adapters.load()
-        if settings.load_format == "dummy":
+        if reader is None:
             progress("drawing random weights")
             weights.randomize()
         else:
-            weights.load(checkpoint.folder, progress, open_reader(checkpoint))
+            weights.load(checkpoint.folder, progress, reader)
             if adapters:
                 adapters.check_copies(weights)
         if device.type == "cuda":
