@@ -16,7 +16,16 @@ from sangam.cluster.generation import Generation
 from sangam.cluster.launch import Launcher, LocalLauncher, check_transport
 from sangam.cluster.links import Links
 from sangam.cluster.members import Member, Members
-from sangam.cluster.messages import Accepted, Draining, Heartbeat, Linked, PeerGone, Ready, Refused
+from sangam.cluster.messages import (
+    Accepted,
+    Draining,
+    Heartbeat,
+    Linked,
+    PeerGone,
+    Ready,
+    Refused,
+    heartbeat_interval,
+)
 from sangam.cluster.pacer import Pacer
 from sangam.cluster.requirements import Requirements
 from sangam.cluster.served_model import digest_of, make_welcome
@@ -64,7 +73,7 @@ class Ticket(NamedTuple):
 
 
 class Cluster:
-    """Every method must be called on the event loop that ran `start`."""
+    """The Router and its workers. Every method must be called on the event loop that ran `start`."""
 
     def __init__(
         self,
@@ -363,7 +372,7 @@ class Cluster:
     async def _watch(self) -> None:
         """Everything that depends on the clock."""
         timeout = self._settings.worker_timeout
-        interval = min(timeout / 4, 1.0)
+        interval = heartbeat_interval(timeout)
         while True:
             before = time.monotonic()
             await asyncio.sleep(interval)

@@ -47,6 +47,11 @@ class ModelMethod:
             defaults=checkpoint.loop_defaults,
         )
 
+    def check_block(self, length: int) -> None:
+        if length % self.routing_block:
+            rule = f"must be a multiple of {self.routing_block}, as this model routes whole blocks"
+            raise RequestError(f"`block_length` {rule}", "block_length")
+
 
 def method_fields(
     params: SamplingParams, model: ModelMethod, block: int, length: int, room: int
@@ -58,11 +63,7 @@ def method_fields(
         _refuse(params, _DENOISING, "is only for DiffusionGemma")
     if not model.can_edit:
         _refuse(params, _EDITING, "is only for models that unmask fixed blocks, as LLaDA2 does")
-    if block % model.routing_block:
-        raise RequestError(
-            f"`block_length` must be a multiple of {model.routing_block}, as this model routes whole blocks",
-            "block_length",
-        )
+    model.check_block(block)
     if model.name == "edit" or params.editing_threshold is not None:
         return _editing(params, model)
     if model.can_edit:

@@ -153,9 +153,7 @@ def prepare_scoring(
     exact, causal = limits.predicts_next and params.masked is None, limits.causal_block is not None
     is_open, routing_block = limits.predicts_next and not exact, limits.method.routing_block
     block = 1 if limits.predicts_next else params.block_length or limits.causal_block or 1
-    if block % routing_block:
-        message = f"`block_length` must be a multiple of {routing_block}, as this model routes whole blocks"
-        raise RequestError(message, "block_length")
+    limits.method.check_block(block)
     max_length = longest(params.cfg_scale, limits) // routing_block * routing_block
     if len(prompt) + len(continuation) > max_length:
         raise RequestError(
