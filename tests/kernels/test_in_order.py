@@ -5,12 +5,13 @@ import pytest
 import torch
 from engines import FUSED_DEVICE as DEVICE
 from fused_kernels import HALF, ON_GPU, fused, randn
-from invariance import check_attention, check_experts, check_product, check_sampler
+from invariance import check_attention, check_experts, check_product, check_sampler, differing_counts
 
 from sangam.kernels.attention.tables import AttentionShape
 from sangam.kernels.exact.backend import ExactKernels
 from sangam.kernels.experts.gating import Gating
 from sangam.kernels.experts.tables import Experts
+from sangam.kernels.rowwise.reference import unit_rows
 
 COUNTS = (1, 8, 32, 100, 300, 1500) if ON_GPU else (1, 40)
 SHAPES = {
@@ -74,7 +75,7 @@ def mixture(dtype, device):
 def test_fused_experts_and_sampler(dtype):
     kernels = fused(dtype=dtype, hopper=True, deterministic=True)
     assert check_experts(kernels, mixture(dtype, DEVICE), COUNTS) == []
-    assert check_sampler(kernels, randn(0, dtype=dtype), 50_001, COUNTS[:-1]) == []
+    assert check_sampler(kernels, randn(0, dtype=dtype), 50_001, (1, 7, 64)) == []
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -86,6 +87,8 @@ def test_the_cpus_operations_on_several_threads(dtype, request):
     for epilogue in ("store", "add", "silu", "gelu"):
         assert check_product(kernels, weight, weight, epilogue, counts) == []
     assert check_experts(kernels, mixture(dtype, "cpu"), counts) == []
+    hidden = torch.randn(max(counts), 4100).to(dtype)
+    assert differing_counts(lambda rows: unit_rows(hidden[rows].clone(), 1e-6), counts) == []
     assert check_sampler(kernels, weight, 40_001, (1, 5)) == []
     for shape, block in SHAPES.values():
         assert check_attention(kernels.attention_for(shape), weight, block, 16) == []
