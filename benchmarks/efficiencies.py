@@ -4,7 +4,6 @@ It prints them beside those in `sangam/sim/roofline.py`, and fails if they diffe
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from msgspec import structs
@@ -12,15 +11,17 @@ from msgspec import structs
 from benchmarks import validation
 from benchmarks.estimates import predict, setup_of
 from benchmarks.recorded import read_runs
+from benchmarks.shapes import CONFIGS
 from sangam.core.settings import Settings
+from sangam.sim.cost import Work
 from sangam.sim.hardware import CARDS
-from sangam.sim.profiles import load_profile, read_profile
+from sangam.sim.profiles import load_profile
 from sangam.sim.roofline import Efficiencies, MatrixFormat, Roofline
 from sangam.sim.setup import Setup
 
 TOLERANCE = 0.03
 MIXTURE = "llada-moe-7b-a1b"
-MIXTURE_PROFILE = Path(__file__).with_name("llada_moe_h100.json")
+EXPERTS_US = {32: 265, 128: 287, 512: 324, 2048: 472, 8192: 1441}  # its one layer, by `benchmarks.experts`
 FP8_SATURATED = {"llada-8b": ("sharegpt", 2.59), "dream-7b": ("arxiv", 3.30)}  # of docs/performance.md
 CARD = CARDS["h100"]
 
@@ -41,21 +42,28 @@ def fitted(start, names, errors_of, rounds=8, nudge=0.03):
     return with_values(logs)
 
 
-def step_errors(profiles, efficiencies, wanted=lambda work: True):
+def step_errors(profiles, efficiencies):
     """The logarithm of estimated over measured time, for each step that did not stall."""
     errors = []
     for profile in profiles:
         spec = profile.described.checkpoint(Settings()).spec
         cost = Roofline(spec, CARD, MatrixFormat(), efficiencies)
         for work, ahead, _, seconds in profile.samples:
-            if wanted(work) and seconds < 2 * profile.step.seconds(work, 1):
+            if seconds < 2 * profile.step.seconds(work, 1):
                 errors.append(np.log((cost.seconds(work, 0) + (not ahead) * cost.gap(work)) / seconds))
     return np.array(errors)
 
 
+def expert_errors(efficiencies):
+    spec = Setup.choose(Settings(), model=str(CONFIGS / MIXTURE)).checkpoint.spec
+    cost = Roofline(spec, CARD, MatrixFormat(), efficiencies)
+    seconds = [cost.experts(Work(1, rows, 0, 0, 0, 0, 0)) / spec.expert_layers for rows in EXPERTS_US]
+    return np.log(np.array(seconds) * 1e6 / list(EXPERTS_US.values()))
+
+
 def with_efficiencies(setup, efficiencies):
-    spec = setup.checkpoint.spec
-    step = Roofline(spec, CARD, MatrixFormat.of(spec, setup.settings.quantization, CARD), efficiencies)
+    spec, card = setup.checkpoint.spec, CARDS[setup.profile.hardware]
+    step = Roofline(spec, card, MatrixFormat.of(spec, setup.settings.quantization, card), efficiencies)
     return replace(setup, profile=structs.replace(setup.profile, step=step))
 
 
@@ -70,9 +78,7 @@ def fp8_errors(efficiencies):
     return np.log(errors)
 
 
-def mask_errors(efficiencies):
-    """The profile's requests begin on random tokens, so only whole replies show how alike masks are."""
-    runs = [run for run in read_runs() if run.model == MIXTURE]
+def mask_errors(efficiencies, runs):
     predicted = [predict(with_efficiencies(setup_of(run), efficiencies), run) for run in runs]
     return np.log(
         [one["tokens/s"] / run.measured["tokens/s"] for one, run in zip(predicted, runs, strict=True)]
@@ -80,16 +86,18 @@ def mask_errors(efficiencies):
 
 
 def main():
-    dense, mixture = load_profile("h100").models.values(), read_profile(MIXTURE_PROFILE).models.values()
+    dense = load_profile("h100").models.values()
     found = Efficiencies(
         host_s=np.mean([one.step.gap_s for one in dense]),
         host_pass_s=np.mean([one.step.gap_pass_s for one in dense]),
     )
     names = "products", "prefill_attention", "decode_attention", "layer_s"
     found = fitted(found, names, lambda trial: step_errors(dense, trial))
-    names = "expert_products", "experts_s"  # from steps that read every expert
-    found = fitted(found, names, lambda trial: step_errors(mixture, trial, lambda work: work.prefills))
-    found = fitted(found, ["unlike_masks"], mask_errors, rounds=4)
+    found = fitted(found, ["expert_products", "experts_s"], expert_errors)
+    if runs := [run for run in read_runs() if run.model == MIXTURE]:
+        found = fitted(found, ["unlike_masks"], lambda trial: mask_errors(trial, runs), rounds=4)
+    else:
+        print("unlike_masks is not fitted: record `benchmarks.families --cases llada-moe` first")
     found = fitted(found, ["fp8_products"], fp8_errors, rounds=2)
     for name, value, own in zip(found._fields, found, Efficiencies(), strict=True):
         print(f"  {name:18} {value:.3g}, and {own:.3g} in the source")

@@ -9,6 +9,8 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.estimates import TOLERANCE, errors_of, is_validation
+from benchmarks.recorded import read_runs
 from sangam import SamplingParams
 from sangam.bench.load import Load, Request
 from sangam.bench.settings import LoadSettings
@@ -236,3 +238,12 @@ def test_a_plan_gives_a_block_causal_model_its_whole_context(tmp_path):
     )
     assert "--max-model-len" not in plan["command"]
     assert any("1 of 2 rows are over 32,768" in note for note in plan["notes"])
+
+
+@pytest.mark.parametrize(
+    "recorded",
+    [one for one in read_runs() if is_validation(one) and one.load.get("clients", math.inf) <= 16],
+    ids=lambda one: f"{one.card}-{one.model}-{one.load['clients']}",
+)
+def test_estimates_are_near_the_recorded_runs(recorded):
+    assert abs(errors_of(recorded)["tokens/s"]) <= TOLERANCE

@@ -22,18 +22,18 @@ _COLLECTIVE_S = 10e-6  # the latency of a sum over the ranks; assumed
 
 
 class Efficiencies(NamedTuple):
-    """All that is fitted. `python -m benchmarks.efficiencies` finds them, from an H100."""
+    """What is taken from measurement. `python -m benchmarks.efficiencies` finds them, from an H100."""
 
     # Shares of the card's peak rates:
     memory: float = 0.9  # 3.0 TB/s, which it sustains; too like `layer_s` for a fit to tell apart
     products: float = 0.714
-    fp8_products: float = 0.6
-    expert_products: float = 0.65
+    fp8_products: float = 0.619
+    expert_products: float = 0.658
     prefill_attention: float = 0.531
     decode_attention: float = 0.301
     # The time for which a layer's kernels keep the card from working at those rates, as they start and end:
     layer_s: float = 33.8e-6
-    experts_s: float = 15e-6  # more for a layer with experts
+    experts_s: float = 10e-6  # more for a layer with experts
     # A decode's masks choose much the same experts, as if only this share of its rows were there.
     unlike_masks: float = 0.15
     # The host's time for a step, and for each pass in it:
@@ -102,7 +102,7 @@ class Roofline:
     def seconds(self, work: Work, heat: float) -> float:
         """A step that was scheduled ahead still waits for a host that is slower than the card."""
         rows = padded(work.prefill_rows + work.decode_rows, self._graph_rows)
-        layers = self._layers(rows) + self._experts(work) + self._attention(work) + self._sums(rows)
+        layers = self._layers(rows) + self.experts(work) + self._attention(work) + self._sums(rows)
         return max(layers + self._head(work.candidates), self.gap(work))
 
     def _layers(self, rows: int) -> float:
@@ -113,7 +113,7 @@ class Roofline:
         values = 2 * spec.qkv_size + (11 if spec.gemma else 4) * spec.hidden_size  # read or written
         return products + spec.layers * (self._fitted.layer_s + rows * values * ITEMSIZE * self._byte_s)
 
-    def _experts(self, work: Work) -> float:
+    def experts(self, work: Work) -> float:
         """Only the experts that some row chooses are read."""
         spec, fitted = self.spec, self._fitted
         if (gating := spec.gating) is None:

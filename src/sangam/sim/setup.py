@@ -31,7 +31,7 @@ from sangam.sim.roofline import ITEMSIZE
 from sangam.sim.sources import Estimate, find_costs
 
 DEFAULT_MAX_MODEL_LEN = 8192  # of a measured model with full attention
-_NOT_SIMULATED = ("lora_modules", "sampler_file", "enforce_eager")
+_NOT_SIMULATED = ("lora_modules", "sampler_file", "enforce_eager", "deterministic")
 _ALWAYS_SHOWN = ("token_budget",)
 _SHOWN_WITH_PREFILL_WORKERS = ("prefill_token_budget", "overflow_threshold")
 

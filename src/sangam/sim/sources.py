@@ -132,6 +132,9 @@ def _estimated(
         f"Tensor parallelism is unchecked: its sums are taken to move at {link / 1e9:.3g} GB/s.": ranks > 1,
         "Masks are taken to choose much the same experts, as with random weights. Where trained weights "
         "choose more, a few requests at a time are slower.": spec.gating and spec.method != "denoise",
+        "Experts with packed weights have run a quarter slower than their estimate.": (
+            spec.gating and matrices.unpacking
+        ),
     }
     notes = estimate.source, *(doubt for doubt, applies in doubts.items() if applies)
     return Costs(name, ESTIMATE, estimate, settings, checkpoint, notes)
