@@ -119,7 +119,7 @@ def test_a_long_prompt_begins_behind_only_a_few_newer_and_shorter_ones():
     while rig.router.requests:
         rig.router.cancel(next(req.id for req in rig.router.requests.values() if req.worker))
     order = [command.request for _, command in rig.commands(Prefill)]
-    assert [request for request in order if request >= long] == [*shorter[:14], long, *shorter[14:]]
+    assert [request for request in order if request >= long] == [*shorter[:29], long, *shorter[29:]]
 
 
 def test_a_hand_off_with_a_receiver_outlives_a_change_of_both_roles():

@@ -18,7 +18,7 @@ _HEAVY_PREFILL = 6  # a prefill this long has the full weight of 1
 _STALLED_FOR_EACH_QUEUED = 0.75
 _MOST_STALLED = 1.7
 
-_YIELDED_FOR_EACH_WORKER = 3  # queue places that a prompt yields for each factor of e in its length
+_YIELDED_FOR_EACH_WORKER = 6  # queue places that a prompt yields for each factor of e in its length
 
 
 def weight_of_prefill(rows: float, times: StepTimes) -> float:
