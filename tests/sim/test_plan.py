@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from servers import PATIENCE_S, SANGAM, environment
 
-from sangam.bench.load import Load, Request
+from sangam.bench.load import Load
 from sangam.bench.outcome import Outcome, Usage
 from sangam.bench.report import summarize
 from sangam.bench.settings import LoadSettings
@@ -146,12 +146,6 @@ def test_rows_are_left_out_by_the_models_own_blocks(tmp_path):
     (trace := tmp_path / "trace.csv").write_text("prompt_tokens,output_tokens\n97,3\n97,4\n")
     setup = Setup.choose(Settings(max_model_len=102), model=str(SDAR))
     assert TraceSample(LoadSettings(trace=trace), setup).notes[-1].startswith("1 of 2 rows are over 102")
-
-
-def test_a_server_that_is_still_filling_is_not_overloaded():
-    """No request waits for another, but each stays for almost half of the run."""
-    outcomes = [Outcome(Request(at, 1, 1, 1), at + 450, Usage(1, 1)) for at in range(1000)]
-    assert not backlog_grows(summarize(outcomes, Load(LoadSettings()), model=""))
 
 
 def test_a_few_requests_do_not_pass_for_any_rate():

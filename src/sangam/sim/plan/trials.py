@@ -78,13 +78,8 @@ def backlog_grows(report: Report) -> bool:
     backlog = np.arange(len(arrivals)) - np.searchsorted(ends, arrivals)
     if len(backlog) < 4:
         return False
-    # A backlog also grows while the server first fills, for as long as its slowest early requests stay.
-    quarter = len(backlog) // 4
-    filled_s = np.percentile([outcome.latency_s for outcome in report.outcomes[:quarter]], 99)
-    start = int(np.clip(np.searchsorted(arrivals, filled_s), quarter, 2 * quarter))
-    early, last = int(backlog[start : start + quarter].min()), int(backlog[-quarter:].min())
-    between = len(backlog) - quarter - start
-    return last - early > max(_OVERLOAD * between, _NOISE * math.sqrt(early + last))
+    _, second, _, last = (int(quarter.min()) for quarter in np.array_split(backlog, 4))
+    return last - second > max(_OVERLOAD * len(backlog) / 2, _NOISE * math.sqrt(second + last))
 
 
 def at_highest_rate(trial: Trial, step: float = 1.06, tolerance: float = 1.03) -> Result:
