@@ -40,6 +40,16 @@ def test_every_form_of_one_prompt(llm):
     assert llm.generate([]) == llm.chat([]) == []
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"add_generation_prompt": False}, {"tools": [{"type": "function", "function": {"name": "look"}}]}],
+)
+def test_encode_chat_gives_the_prompt_that_chat_runs(llm, options):
+    messages = [{"role": "developer", "content": "Be brief."}, STORY[0] | {"name": "Mia"}]
+    [reply] = llm.chat(messages, ONE_PASS, **options)
+    assert llm.encode_chat(messages, **options) == reply.prompt_token_ids
+
+
 def test_more_prompts_than_the_queue_holds(llm):
     prompts = [[token] for token in range(40)]
     replies = llm.generate(prompts, SamplingParams(**ONE_PASS.given(), n=2))

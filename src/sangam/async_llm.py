@@ -227,6 +227,10 @@ class AsyncLLM:
         each: Sequence[Any] = conversations if several else [conversations]
         return await self._answer_all("messages", [Chat(messages=one, **options) for one in each], params)
 
+    async def encode_chat(self, conversation: Conversation, **options: Any) -> list[int]:
+        """The prompt's token ids, as `chat` makes them with these `options`."""
+        return await self.encoder.tokenize_chat(Chat(messages=cast(Any, conversation), **options))
+
     async def infill(self, parts: Sequence[str | int], params: SamplingParams | None = None) -> list[Reply]:
         """Fill the gaps in one text, given as in ["Dear", 4, ", thanks for", 16, "."]."""
         return await self._answer_all("infill", [parts], params)

@@ -59,6 +59,10 @@ class LLM:
         """Answer one conversation or a list of them. `options`, such as `tools`, are `AsyncLLM.chat`'s."""
         return self._loop.call(partial(self._llm.chat, **options), conversations, params)
 
+    def encode_chat(self, conversation: Conversation, **options: Any) -> list[int]:
+        """The prompt's token ids, as `chat` makes them with these `options`."""
+        return self._loop.call(partial(self._llm.encode_chat, **options), conversation)
+
     def infill(self, parts: Sequence[str | int], params: SamplingParams | None = None) -> list[Reply]:
         """Fill the gaps in one text, given as in ["Dear", 4, ", thanks for", 16, "."]."""
         return self._loop.call(self._llm.infill, parts, params)

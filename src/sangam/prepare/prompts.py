@@ -118,6 +118,11 @@ class PromptEncoder:
         plain = replace(options, tools=list(map(plainly_shown, options.tools)))
         return await self._run(size, lambda: tokenizer.encode_chat(turns, plain))
 
+    async def tokenize_chat(self, chat: Chat) -> list[int]:
+        """A chat's whole prompt, with its tools and any added special tokens."""
+        token_ids = await self.encode_chat(chat, None, await asyncio.to_thread(self.tool_use_of, chat))
+        return self.with_special_tokens(token_ids) if chat.add_special_tokens else token_ids
+
     async def encode_infill(self, parts: Any, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         """Token ids with MASKED in the gaps. They start with a token, as the prompt cannot be empty."""
         parsed = Infill(infill=parts).infill

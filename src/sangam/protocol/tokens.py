@@ -48,16 +48,10 @@ async def tokenize(llm: AsyncLLM, body: Mapping[str, Any]) -> Tokenized:
         raise RequestError("give either `prompt`, as text, or `messages`", "prompt")
     if body.get("messages") is None:
         text = _known(TokenizeText, body)
-        [tokens] = await llm.encoder.encode([text.prompt], add_special_tokens=False)
         adds = text.add_special_tokens is not False
+        [tokens] = await llm.encoder.encode([text.prompt], add_special_tokens=adds)
     else:
-        chat = await asyncio.to_thread(_known, TokenizeChat, body)
-        tokens = await llm.encoder.encode_chat(
-            chat, None, await asyncio.to_thread(llm.encoder.tool_use_of, chat)
-        )
-        adds = bool(chat.add_special_tokens)
-    if adds:
-        tokens = llm.encoder.with_special_tokens(tokens)
+        tokens = await llm.encoder.tokenize_chat(await asyncio.to_thread(_known, TokenizeChat, body))
     return {"tokens": tokens, "count": len(tokens), "max_model_len": llm.max_length}
 
 

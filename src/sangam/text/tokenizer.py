@@ -108,11 +108,11 @@ class Tokenizer:
         template = self.template_for(bool(options.tools))
         hidden = [
             Message(
-                role,
-                self._hide(content, self._silent if role == "assistant" else self._special),
-                self._hide_within(details),
+                turn.role,
+                self._hide(turn.content, self._silent if turn.role == "assistant" else self._special),
+                self._hide_within(turn.details),
             )
-            for role, content, details in messages
+            for turn in messages
         ]
         variables = self._variables | self._hide_within(options.variables)
         options = replace(options, tools=self._hide_within(options.tools), variables=variables)
