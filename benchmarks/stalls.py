@@ -19,6 +19,11 @@ MAPS = {
     "$defs": {"names": {"enum": [f"n{n}" for n in range(3000)]}},
     "properties": {f"k{n}": {"propertyNames": {"$ref": "#/$defs/names"}} for n in range(600)},
 }
+ARGUMENTS = {
+    "type": "object",
+    "properties": {f"key{n}": {"type": "string", "description": "lorem ipsum " * 9} for n in range(5)},
+}
+TOOLS = [{"type": "function", "function": {"name": f"tool{n}", "parameters": ARGUMENTS}} for n in range(512)]
 SCORED = {"prompt": "Hello", "max_tokens": 128, "threshold": 0, "ignore_eos": True, "logprobs": 20}
 SCORED_CHAT = HELLO | {name: SCORED[name] for name in ("max_tokens", "threshold", "ignore_eos")}
 
@@ -43,6 +48,7 @@ REQUESTS = {
     "a schema of 1,200 keys": (CHAT, HELLO | {"guided_json": WIDE}),
     "a schema that multiplies": (CHAT, HELLO | {"guided_json": MAPS}),
     "a schema over the limit": (CHAT, HELLO | {"guided_json": {"enum": [0.1234] * 400_000}}),
+    "512 tools": (CHAT, HELLO | {"tools": TOOLS, "truncate_prompt_tokens": 9}),
     "4,096 choices": (CHAT, HELLO | {"guided_choice": [f"choice {n}" for n in range(4096)]}),
     "a regex that explodes": (CHAT, HELLO | {"guided_regex": "(a|b)*a(a|b){2000}"}),
     "a GBNF of 1,000 rules": (
