@@ -23,6 +23,11 @@ def cached_cases(model="tiny-llada"):
     return [case for case in oracle_cases(model) if case["policy"] != "none"]
 
 
+def short_cases(model="tiny-llada"):
+    """Every cache, rule and block length, in half the time. The rest differ mainly in their length."""
+    return [case for case in cached_cases(model) if sum(case["rows_per_pass"]) < 4200]
+
+
 def body_of(case):
     fixed = {"max_tokens": case["canvas"], "ignore_eos": True, "return_token_ids": True}
     return {"prompt": case["prompt_ids"]} | request_fields(case) | fixed

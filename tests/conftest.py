@@ -1,6 +1,8 @@
 import atexit
 import gc
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 # The tests' models are tiny, and threads that spin for each other crawl when tests run side by side.
@@ -13,6 +15,11 @@ from hypothesis import HealthCheck, settings
 # Without a GPU, Triton's interpreter runs the kernels on the CPU. It must be chosen before they are imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    if find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder
+
+        # It would work out whether each integer operation overflows, and then drop the answer.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -35,12 +35,12 @@ def free_port() -> int:
 
 
 def wait_until(condition: Callable[[], T], what: str, interval_s: float = 0.02) -> T:
-    """Poll until `condition` returns something true, and return that."""
-    deadline = time.monotonic() + PATIENCE_S
+    """Poll until `condition` returns something true, and return that. A long wait polls less often."""
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > PATIENCE_S:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(interval_s)
+        time.sleep(max(interval_s, min(waited / 20, START_POLL_S)))
     return result
 
 

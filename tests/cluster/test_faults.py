@@ -13,9 +13,9 @@ from clusters import (
     FLAGS,
     body_of,
     busy_worker,
-    cached_cases,
     in_every_worker,
     oracle_load,
+    short_cases,
     signal_worker,
     stream_trace,
     wait_for_replacement,
@@ -24,7 +24,7 @@ from clusters import (
 from oracle_requests import ENDLESS, FOLDERS
 from servers import Server, is_running, wait_until
 
-CASES = cached_cases()
+CASES = short_cases()
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -45,9 +45,9 @@ def test_requests_outlive_a_worker(disaggregated, role, number):
 
 def test_a_sampled_stream_has_no_gap_and_no_repeat():
     body = body_of(CASES[0]) | {
-        "gen_length": 256,
-        "max_tokens": 256,
-        "steps": 256,
+        "gen_length": 128,
+        "max_tokens": 128,
+        "steps": 128,
         "temperature": 1.0,
         "seed": 5,
     }

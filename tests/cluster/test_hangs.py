@@ -14,11 +14,11 @@ from textwrap import dedent
 import httpx
 import psutil
 import pytest
-from clusters import FLAGS, body_of, cached_cases, in_every_worker, oracle_load, signal_worker, workers
+from clusters import FLAGS, body_of, in_every_worker, oracle_load, short_cases, signal_worker, workers
 from oracle_requests import ENDLESS
 from servers import PATIENCE_S, SANGAM, TINY_LLADA, Server, environment, free_port, is_running, wait_until
 
-CASES = cached_cases()
+CASES = short_cases()
 DRAW = random.Random(0)
 WORDS = ["".join(DRAW.choices(string.ascii_lowercase, k=60)) for _ in range(4000)]
 LARGE_GRAMMAR = f"start: /{'|'.join(WORDS)}/"

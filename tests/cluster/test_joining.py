@@ -9,7 +9,7 @@ import struct
 
 import psutil
 import pytest
-from clusters import TOKEN, cached_cases, joined_worker, oracle_load, workers
+from clusters import TOKEN, joined_worker, oracle_load, short_cases, workers
 from oracle_requests import FOLDERS
 from safetensors.torch import load_file, save_file
 from servers import Server, free_port, wait_until
@@ -32,7 +32,7 @@ def test_a_worker_joins_works_and_drains(server):
     with joined_worker(server.address, "--role", "decode") as process:
         [worker] = wait_until(lambda: workers(server, role="decode"), "the worker to join")
         assert worker["pid"] == process.pid
-        with oracle_load(server, cached_cases()):
+        with oracle_load(server, short_cases()):
             wait_until(lambda: workers(server, role="decode")[0]["steps"] > 3, "the worker to decode")
             process.terminate()
             assert process.wait() == 0
@@ -124,6 +124,6 @@ def test_stray_bytes_on_a_cluster_port_harm_nothing(server):
                     connection.sendall(stray)
                     with contextlib.suppress(ConnectionResetError):
                         assert connection.recv(100) == b""
-    with oracle_load(server, cached_cases()[:2]):
+    with oracle_load(server, short_cases()[:2]):
         pass
     assert "Traceback" not in server.log

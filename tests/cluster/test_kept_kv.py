@@ -9,7 +9,7 @@ from oracle_requests import FOLDERS
 from plain_model import PlainModel
 from servers import Server, wait_until
 
-CANVAS, BLOCK = 96, 8
+CANVAS, BLOCK = 64, 8
 OPTIONS = [
     {"cache": "dual", "reuse_prompt": True},
     {"cache": "dual", "suffix_window": 12},

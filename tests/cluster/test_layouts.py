@@ -1,7 +1,7 @@
 """Every layout gives the oracle's tokens, under load, with too little memory for all the requests."""
 
 import pytest
-from clusters import cached_cases, oracle_load, workers
+from clusters import cached_cases, oracle_load, short_cases, workers
 from engines import oracle_cases
 from oracle_requests import FOLDERS, sample_cases
 from servers import Server, wait_until
@@ -28,7 +28,8 @@ ON_GPU = ("--device", "cuda")
 )
 def test_the_oracle(model, layout, flags):
     uncached = [case for case in sample_cases(model) if case["policy"] == "none"]
-    cases = oracle_cases(model) if "cuda" in flags else cached_cases(model) + uncached[:2]
+    cached = cached_cases(model) if layout == "2P2D" else short_cases(model)
+    cases = oracle_cases(model) if "cuda" in flags else cached + uncached[:2]
     with Server(FOLDERS[model], "--layout", layout, *SMALL_POOL, *flags) as server:
         with oracle_load(server, cases):
             wait_until(lambda: server.cluster()["pending"] > 0, "requests to queue for memory")

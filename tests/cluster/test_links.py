@@ -6,7 +6,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
-from clusters import FLAGS, cached_cases, in_every_worker, oracle_load
+from clusters import FLAGS, in_every_worker, oracle_load, short_cases
 from servers import PATIENCE_S, SANGAM, TINY_LLADA, Server, environment
 
 from sangam.cluster.launch import WorkerOptions, check_transport, place_ranks
@@ -27,7 +27,7 @@ CHANGED = "the test pattern arrived changed"
 
 def link_after_requests(server):
     for _ in range(2):
-        with oracle_load(server, cached_cases()[:2]):
+        with oracle_load(server, short_cases()[:2]):
             pass
     [link] = server.cluster()["kv_links"]
     assert (link["sender"], link["receiver"]) == (0, 1)

@@ -19,9 +19,9 @@ import pytest
 from clusters import (
     FLAGS,
     busy_worker,
-    cached_cases,
     in_every_worker,
     oracle_load,
+    short_cases,
     wait_for_replacement,
     workers,
 )
@@ -178,7 +178,7 @@ def test_workers_are_placed_give_the_oracle_and_are_replaced(head):
     with server_on(head, "1P1D", ADDRESS) as server:
         assert [worker["role"] for worker in workers(server)] == ["prefill", "decode"]
         for role, number in (("decode", signal.SIGKILL), ("prefill", signal.SIGSTOP)):
-            with oracle_load(server, cached_cases()[::4]):
+            with oracle_load(server, short_cases()[::4]):
                 worker = busy_worker(server, role)
                 signal_worker(head, worker, number)
             wait_for_replacement(server, worker, 2)
@@ -204,6 +204,6 @@ def test_a_worker_of_two_ranks_gets_two_gpus(head):
     with server_on(head, "1C", "", "--device", "cuda", "--tensor-parallel-size", 2) as server:
         [worker] = workers(server)
         assert Path(head.env["HOME"], str(worker["pid"])).read_text() == "cuda:0 cuda:1 of 5,3"
-        with oracle_load(server, cached_cases()[:4]):
+        with oracle_load(server, short_cases()[:4]):
             pass
     wait_for_exit([{"pid": pid} for pid in worker["pids"]])

@@ -9,10 +9,10 @@ from clusters import (
     TOKEN,
     body_of,
     busy_worker,
-    cached_cases,
     in_every_worker,
     joined_worker,
     oracle_load,
+    short_cases,
     signal_worker,
     wait_for_replacement,
     workers,
@@ -24,7 +24,7 @@ from servers import PATIENCE_S, Server, free_port, is_running, wait_until
 from sangam import LLM, ConfigError, SamplingParams
 from sangam.cluster.ranks import Follower
 
-CASES = cached_cases("tiny-dream")
+CASES = short_cases("tiny-dream")
 TWO_RANKS = (FOLDERS["tiny-dream"], *FLAGS, "--tensor-parallel-size", 2)
 # The file `trap` holds a statement, which the next follower to get a step runs in its reading thread.
 TRAP = """

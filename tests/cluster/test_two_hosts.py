@@ -3,11 +3,11 @@
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from clusters import FLAGS, TOKEN, busy_worker, cached_cases, joined_worker, oracle_load, workers
+from clusters import FLAGS, TOKEN, busy_worker, joined_worker, oracle_load, short_cases, workers
 from hosts import Cable, new_host
 from servers import PATIENCE_S, Server, wait_until
 
-CASES = cached_cases()
+CASES = short_cases()
 PORT = 7000
 SOME_KV = 100_000  # bytes: less than one request's KV, and far more than a link's own messages
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from clusters import body_of, cached_cases, frozen, in_every_worker, stream_trace, workers
+from clusters import body_of, frozen, in_every_worker, short_cases, stream_trace, workers
 from prometheus_client.parser import text_string_to_metric_families
 from servers import Server, wait_until
 
@@ -133,7 +133,7 @@ def test_requests_are_served_while_a_suspect_has_a_worker(split):
         suspect = threads.submit(complete, split, blocks(1, [13, 13]))
         try:
             wait_until(lambda: len({one["id"] for one in workers(split)} - first) == 2, "two new workers")
-            for case in cached_cases()[:2]:
+            for case in short_cases()[:2]:
                 assert stream_trace(split, body_of(case))[0] == case["canvas_ids"]
             assert not suspect.done()
         finally:

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 import torch
+from clusters import short_cases
 from engines import DEVICES, Engine, expected_trace, oracle_cases, request_of, trace
 
 from sangam.core.messages import Release
@@ -92,7 +93,7 @@ def test_tokens_per_pass(device, model, setting, counts):
 @pytest.mark.parametrize("model", ["tiny-llada", "tiny-dream"])
 def test_a_replay_from_any_pass_gives_the_same_trace(device, model):
     engine, choose = Engine(model, device), random.Random(0)
-    cases = [case for case in oracle_cases(model) if case["policy"] != "none"]
+    cases = short_cases(model)
     states = [RequestState.begin(*request_of(case)) for case in cases]
     for case, state in zip(cases, states, strict=True):
         for number in range(choose.randrange(case["passes"])):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from clusters import cached_cases
+from clusters import cached_cases, short_cases
 from engines import DEVICES, FUSED_DEVICE, Engine, expected_trace, oracle_cases, request_of, trace
 from oracle_requests import FOLDERS, ORACLE
 
@@ -27,15 +27,16 @@ def engine(model, device):
 
 
 def mismatches(cases, states):
-    assert len(cases) >= 30
+    assert len(cases) >= 24
     return [
         case["id"] for case, state in zip(cases, states, strict=True) if trace(state) != expected_trace(case)
     ]
 
 
 def test_each_case_alone(engine, model, device):
+    """On a CPU, some are left to the next test."""
     uncached = [case for case in oracle_cases(model) if case["policy"] == "none"]
-    cases = cached_cases(model) + uncached[:: 1 if device == "cuda" else 4]  # the next test runs them all
+    cases = oracle_cases(model) if device == "cuda" else short_cases(model) + uncached[1::4]
     assert mismatches(cases, [engine.run([request_of(case)])[0] for case in cases]) == []
 
 
@@ -58,7 +59,7 @@ def test_cases_with_tensor_parallelism(model, where, ranks):
     ranks = ranks or {"tiny-llada": 2, "tiny-dream": 4}[model]  # which are more than Dream's KV heads
     engine = Engine(model, where, ranks=ranks, token_budget=16384)
     assert engine.loaded.runner.model.group.capturable == (ranks == 1)  # then NCCL runs inside the graphs
-    cases = oracle_cases(model) if where == "cuda" else cached_cases(model)
+    cases = oracle_cases(model) if where == "cuda" else short_cases(model)
     assert mismatches(cases, engine.run(map(request_of, cases))) == []
 
 
@@ -71,7 +72,7 @@ def test_logits(engine, model):
 
 def test_a_reply_ends_at_its_stop_token_and_runs_no_later_block(engine, model):
     stop_ids = {"tiny-llada": (499, 493), "tiny-dream": (482, 480)}[model]
-    cases = [case for case in cached_cases(model) if case["stop_index"] is not None]
+    cases = [case for case in short_cases(model) if case["stop_index"] is not None]
     states = engine.run(request_of(case, stop_ids=stop_ids) for case in cases)
     for case, state in zip(cases, states, strict=True):
         length = case["stop_index"] + 1

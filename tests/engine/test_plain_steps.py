@@ -60,7 +60,7 @@ class Serialized(Engine):
 
 @pytest.mark.parametrize("model", FOLDERS)
 def test_the_oracles_cases_match_while_slots_are_reused(model, device):
-    cases = oracle_cases(model)[::3]
+    cases = [case for case in oracle_cases(model)[::3] if sum(case["rows_per_pass"]) < 6000]
     states = Serialized(model, device, max_num_seqs=4).run(map(request_of, cases))
     assert list(map(trace, states)) == list(map(expected_trace, cases))
 

@@ -182,6 +182,7 @@ if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]), kernels)
     torch.mm = torch.addmm = lambda *_, out: out  # the library's products would only take time
     torch.Tensor.addmm_ = lambda out, *_: out
+    torch.ops.mkldnn._is_mkldnn_bf16_supported = lambda: True  # or some CPUs would multiply in another way
     if sys.argv[1] == "90":  # elsewhere its kernels are Dream's, with smaller tiles
         trace_a_step("llada-8b-instruct", 90)
     trace_a_step("dream-7b-instruct", int(sys.argv[1]), "fp8" if int(sys.argv[1]) >= 89 else None)

@@ -11,6 +11,7 @@ from servers import Server
 
 from sangam.core.errors import ConfigError
 from sangam.core.request.decoding import Decoding
+from sangam.core.settings import Settings
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 # The cases of these need methods of their own, and are in tests/engine/test_methods.py.
@@ -87,8 +88,25 @@ def test_cases_with_tensor_parallelism(name, device, ranks):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_cases_from_concurrent_clients(name):
+def test_cases_as_the_server_prepares_them(name):
     """A case leaves its block length and attention to the family's defaults."""
+    pytest.importorskip("pydantic")
+    from sangam.cluster.activity import Activity
+    from sangam.loading import LoadedModel
+    from sangam.params import SamplingParams
+    from sangam.prepare.decoding import resolve
+
+    loaded = LoadedModel(Settings(model=str(GOLDEN / name)), None, Activity())
+    limits = loaded.usable_limits(SamplingParams(), None)
+    states = Engine(GOLDEN / name, token_limit=limits.token_limit, **SMALL).run(
+        (case["prompt_ids"], *resolve(SamplingParams(**case["params"]), len(case["prompt_ids"]), limits))
+        for case in cases_of(name)
+    )
+    assert [outcome(state.canvas, state.commit_passes) for state in states] == expected(name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_cases_from_concurrent_clients(name):
     pytest.importorskip("fastapi")
 
     def ask(case):
