@@ -94,10 +94,9 @@ def main():
     names = "products", "prefill_attention", "decode_attention", "layer_s"
     found = fitted(found, names, lambda trial: step_errors(dense, trial))
     found = fitted(found, ["expert_products", "experts_s"], expert_errors)
-    if runs := [run for run in read_runs() if run.model == MIXTURE]:
-        found = fitted(found, ["unlike_masks"], lambda trial: mask_errors(trial, runs), rounds=4)
-    else:
-        print("unlike_masks is not fitted: record `benchmarks.families --cases llada-moe` first")
+    runs = [run for run in read_runs() if run.model == MIXTURE]
+    own = fitted(found, ["unlike_masks"], lambda trial: mask_errors(trial, runs), rounds=4).unlike_masks
+    print(f"  LLaDA-MoE's own is {own:.2g}. It differs by model, so the source's is an assumption")
     found = fitted(found, ["fp8_products"], fp8_errors, rounds=2)
     for name, value, own in zip(found._fields, found, Efficiencies(), strict=True):
         print(f"  {name:18} {value:.3g}, and {own:.3g} in the source")

@@ -34,7 +34,8 @@ class Efficiencies(NamedTuple):
     # The time for which a layer's kernels keep the card from working at those rates, as they start and end:
     layer_s: float = 33.8e-6
     experts_s: float = 10e-6  # more for a layer with experts
-    # A decode's masks choose much the same experts, as if only this share of its rows were there.
+    # A decode's masks choose much the same experts, as if only this share of its rows were there. It is
+    # assumed: this is about LLaDA2 mini's with random weights, and LLaDA-MoE's is 0.026.
     unlike_masks: float = 0.15
     # The host's time for a step, and for each pass in it:
     host_s: float = 0.23e-3

@@ -130,8 +130,8 @@ def _estimated(
             card not in _HOPPERS
         ),
         f"Tensor parallelism is unchecked: its sums are taken to move at {link / 1e9:.3g} GB/s.": ranks > 1,
-        "Masks are taken to choose much the same experts, as with random weights. Where trained weights "
-        "choose more, a few requests at a time are slower.": spec.gating and spec.method != "denoise",
+        "How many experts a pass reads depends on the weights. It is assumed, so with a few requests at a "
+        "time this estimate can be off by a factor of two.": spec.gating and spec.method != "denoise",
         "Experts with packed weights have run a quarter slower than their estimate.": (
             spec.gating and matrices.unpacking
         ),
