@@ -41,7 +41,9 @@ RUNS = {
     "int8-float32": ("float32", "int8", True),
     "int4": ("auto", "int4", True),
     "plain": ("float32", None, False),
+    "deterministic": ("float32", None, True),
 }
+BOUNDED = "float32", "bfloat16", "plain"
 PARTS = (*RUNS, "llama.cpp")
 GGUF_TYPES = "BF16", "Q8_0", "Q4_0"
 
@@ -86,12 +88,13 @@ def time_passes(part):
     """Prints a line, and returns the tokens a second and whether the bounds were kept."""
     dtype, quantization, torch.backends.mkldnn.enabled = RUNS[part]
     before = peak_bytes()
-    engine = Engine(FOLDER, dtype=dtype, quantization=quantization, load_format="dummy", tokens_per_pass=2)
+    options = {"dtype": dtype, "quantization": quantization, "deterministic": part == "deterministic"}
+    engine = Engine(FOLDER, load_format="dummy", tokens_per_pass=2, **options)
     prompt, weights, launch = list(range(PROMPT)), engine.loaded.weights, engine.launch
     engine.run([(prompt, Decoding(CANVAS, 2))])
     memory = peak_bytes() - before
     prepacked = [one for one in (weights.like.dtype, torch.float32) if can_prepack(one)]
-    products = bare_products(engine.spec, prepacked[0]) if prepacked and not quantization else None
+    products = bare_products(engine.spec, prepacked[0]) if prepacked and part in BOUNDED else None
     times, limits = ({BLOCK: [], PROMPT + CANVAS: []} for _ in range(2))
 
     def timed_launch(step, after_kv):
