@@ -56,9 +56,7 @@ class TrunkInputs:
                 seq = slots.sequences[slot]
                 rows, decoding = pass_.rows, seq.decoding
                 start, end = end, end + len(rows)
-                if (
-                    self._routing_block > 1 and decoding.causal
-                ):  # warm-up and the profiler need no right result
+                if self._routing_block > 1 and decoding.causal:  # warm-up's made-up passes are not causal
                     assert rows[0] % self._routing_block == len(rows) % self._routing_block == 0
                 index = slice(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows)
                 host["kv_row"][start:end] = slots.kv_rows[slot][index]

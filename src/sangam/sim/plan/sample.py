@@ -17,6 +17,7 @@ FEWEST_REQUESTS_A_WORKER = 48  # or a run would be mostly its start, when the se
 
 _BLOCKS_A_WORKER = 2500  # of a long run, up to SLICE workers
 _FEWEST_BLOCKS_A_WORKER = 640  # which is about 40 s of a busy H100
+_FEWEST_CAUSAL_BLOCKS_A_WORKER = 5000  # about 30 s, or filling the server would pass for a growing backlog
 _FEWEST_WORKERS = 4  # fewer get as many blocks as these
 _FEWEST_REQUESTS = 128
 _SHORT_RUN = 6  # times shorter
@@ -49,7 +50,7 @@ class TraceSample:
         self.settings, self.rows = settings, len(rows)
         # A block-causal model runs many more requests at once, so that few would be a mere burst.
         self._short_run = _SHORT_RUN // 2 if decoding.causal else _SHORT_RUN
-        self._fewest_blocks = _BLOCKS_A_WORKER if decoding.causal else _FEWEST_BLOCKS_A_WORKER
+        self._fewest_blocks = _FEWEST_CAUSAL_BLOCKS_A_WORKER if decoding.causal else _FEWEST_BLOCKS_A_WORKER
         self.own_rate = (len(rows) - 1) / span_s if span_s and not name else None
         self._trace = Trace(rows, timed=span_s > 0)
         self._blocks_a_request = sum(_blocks(each.max_tokens) for each in fitting) / len(fitting)
@@ -65,16 +66,14 @@ class TraceSample:
             self.notes.append(f"{clipped:,} outputs were cut to the canvas; see --gen-length.")
 
     def long(self, workers: int) -> Load:
-        return self._load(self._requests(workers))
+        return self._load(self._requests(workers, self._fewest_blocks))
 
     def short(self, workers: int) -> Load:
-        requests = self._requests(min(workers, SLICE))
+        requests = self._requests(min(workers, SLICE), _FEWEST_BLOCKS_A_WORKER)
         return self._load(max(requests // self._short_run, min(requests, _FEWEST_REQUESTS // 2)))
 
-    def _requests(self, workers: int) -> int:
-        blocks = max(
-            _BLOCKS_A_WORKER * min(max(workers, _FEWEST_WORKERS), SLICE), self._fewest_blocks * workers
-        )
+    def _requests(self, workers: int, fewest_blocks: int) -> int:
+        blocks = max(_BLOCKS_A_WORKER * min(max(workers, _FEWEST_WORKERS), SLICE), fewest_blocks * workers)
         fewest = max(_FEWEST_REQUESTS, FEWEST_REQUESTS_A_WORKER * workers)
         return self.settings.requests or max(math.ceil(blocks / self._blocks_a_request), fewest)
 
