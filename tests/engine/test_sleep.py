@@ -16,7 +16,7 @@ class FakeDriver:
 
     def __call__(self, name, *arguments):
         values = [getattr(one, "value", one) for one in arguments]
-        if name == "cuMemAddressReserve":
+        if name in ("cuMemAddressReserve", "cuMemAllocHost_v2"):
             self.ranges.append(ctypes.create_string_buffer(values[1]))
             arguments[0]._obj.value = ctypes.addressof(self.ranges[-1])
         elif name == "cuMemCreate" and len(self.mapped) == self.room:
@@ -50,3 +50,15 @@ def test_a_region_wakes_with_its_contents_or_zeros_even_after_a_failure(monkeypa
     region.wake()
     assert [string_at(address, SIZE) for address in addresses] == [expected * SIZE] * 2
     assert ctypes.sizeof(sleep._AllocationProperties) == 32  # as in cuda.h
+
+
+def test_one_host_copy_serves_every_sleep_until_the_contents_are_dropped(monkeypatch):
+    monkeypatch.setattr(sleep, "call", driver := FakeDriver())
+    region = sleep.Region(enabled=False)
+    address = region._allocate(SIZE, 0, None)
+    for written, save, expected in (1, True, b"\1"), (2, True, b"\2"), (3, False, b"\0"):
+        memset(address, written, SIZE)
+        region.sleep(save)
+        region.wake()
+        assert string_at(address, SIZE) == expected * SIZE
+    assert len(driver.ranges) == 2

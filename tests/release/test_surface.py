@@ -11,6 +11,8 @@ from release import surface
 from release.files import RELEASE
 
 from sangam import AsyncLLM, Reply, RequestError, SamplingParams, TokenScore
+from sangam.core.settings import Settings
+from sangam.sim.setup import Setup
 
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())
 TODAY = surface.commands()  # before any test, since a command keeps the help option of its first context
@@ -32,6 +34,8 @@ REPLY = {
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_has_every_flag_and_argument(command):
     released, today = COMMANDS[command], TODAY[command]
+    if command in ("sangam simulate", "sangam plan"):  # its default now depends on --model: see below
+        today = today | {"--profile": today["--profile"] | {"default": "h100"}}
     for name, facts in released.items():
         assert name in today
         assert set(facts.get("choices", ())) <= set(today[name].get("choices", facts.get("choices", ()))), (
@@ -42,6 +46,11 @@ def test_a_command_has_every_flag_and_argument(command):
             name
         )
     assert [name for name in today.keys() - released if today[name].get("required")] == []
+
+
+@pytest.mark.parametrize("model", [None, "llada-8b", "dream-7b"])
+def test_the_released_models_are_simulated_with_the_released_default_profile(model):
+    assert Setup.choose(Settings(), model=model).profile_name == "h100"
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -5,6 +5,7 @@ So a worker that starts later is not misled by a branch or a link that has moved
 
 import os
 import tokenize
+from contextlib import suppress
 from dataclasses import fields, replace
 from hashlib import sha256
 
@@ -60,7 +61,10 @@ def make_welcome(settings: Settings, checkpoint: Checkpoint, vocabulary: Vocabul
 
 def digest_of(welcome: Welcome, checkpoint: Checkpoint) -> str:
     """A hash of the server's flags, and of the files that it starts from."""
-    files = None if welcome.settings.load_format == "dummy" else checkpoint.commit or stamp_of(checkpoint)
+    files = None
+    if welcome.settings.load_format != "dummy":
+        with suppress(ConfigError, OSError):  # only workers need the weights, and they name what is missing
+            files = checkpoint.commit or stamp_of(checkpoint)
     return sha256(repr((welcome, checkpoint.loop_defaults, files)).encode()).hexdigest()
 
 
