@@ -111,6 +111,13 @@ class Server:
         except httpx.TransportError:
             return None
 
+    def refuses_connections(self) -> bool:
+        try:
+            socket.create_connection(("127.0.0.1", self.port)).close()
+        except ConnectionError:
+            return True
+        return False
+
     def cluster(self) -> dict[str, Any]:
         return self.client.get("/cluster").raise_for_status().json()
 

@@ -41,6 +41,7 @@ def gemma(tmp_path_factory):
     log = folder.parent / "requests.jsonl"
     flags = ["--max-denoising-steps", 3, "--seed", 2, "--diffusing", "--allow-unknown-fields"]
     sizes = ["--max-model-len", 512, "--page-size", 16, "--max-num-seqs", 1, "--max-pending", 2]
+    flags += ["--worker-timeout", PATIENCE_S]  # the last test freezes the worker, which must not be replaced
     with Server(folder, *flags, *sizes, "--request-log", log, "--allowed-origins", "*") as server:
         biases = {ids(token): 100 for token in ("<channel|>", *"abcdefgh")}
         server.fields, server.request_log = {"logit_bias": biases, "max_tokens": 64}, log
@@ -160,7 +161,7 @@ def test_a_full_queue_and_a_failure_within_a_stream(gemma):
                 stack.enter_context(theirs.messages.create(**chat))
         assert full.value.body["error"]["type"] == "rate_limit_error"
         gemma.process.send_signal(signal.SIGINT)
-        wait_until(lambda: gemma.health() is None, "the port to close")
+        wait_until(gemma.refuses_connections, "the port to close")
         gemma.process.send_signal(signal.SIGINT)
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
             list(streams[0])

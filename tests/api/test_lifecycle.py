@@ -1,10 +1,12 @@
 """Clients that leave, servers that are full, and servers that are told to stop."""
 
+import asyncio
 import json
 import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import openai
@@ -13,6 +15,10 @@ import pytest
 from clusters import frozen
 from oracle_requests import ENDLESS, FOLDERS, STORY
 from servers import PATIENCE_S, Server, is_running, wait_until
+from starlette.responses import Response
+
+from sangam.server.connections import ConnectionLimits
+from sangam.server.lifecycle import _HttpServer
 
 CHAT = "/v1/chat/completions"
 
@@ -124,25 +130,40 @@ def test_a_timeout_is_a_504_or_an_error_event(guarded):
     assert (whole.result().status_code, whole.result().headers["x-should-retry"]) == (504, "false")
 
 
-def refuses_connections(server):
-    try:
-        socket.create_connection(("127.0.0.1", server.port)).close()
-    except ConnectionError:
-        return True
-    return False
-
-
 def test_a_signal_lets_requests_finish():
     body = {"messages": STORY, "stream": True, "ignore_eos": True, "steps": 128, "gen_length": 128}
     with Server() as server:
         [worker] = server.cluster()["workers"]
         with server.client.stream("POST", CHAT, json=body) as response:
             server.process.send_signal(signal.SIGTERM)
-            wait_until(lambda: refuses_connections(server), "the port to close")
+            wait_until(server.refuses_connections, "the port to close")
             assert events_of(response)[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(PATIENCE_S) == 0
         assert not is_running(worker["pid"])
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_a_connection_accepted_as_the_server_stops_is_not_served(turns):
+    """asyncio takes several turns of its loop to set a connection up, and the stop may come in any."""
+
+    async def connect_and_stop(listener):
+        http = _HttpServer(Response(), ConnectionLimits(55), keep_alive_timeout=5)
+        serving = asyncio.create_task(http.serve([listener]))
+        while not http.started:
+            await asyncio.sleep(0.01)
+        with socket.create_connection(listener.getsockname(), PATIENCE_S) as client:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            serving.cancel()
+            http.force_exit = True
+            await http.shutdown([listener])
+            with suppress(ConnectionError):
+                client.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+                assert await asyncio.to_thread(client.recv, 12) == b""
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.run(connect_and_stop(listener))
 
 
 def test_stalled_clients_do_not_hold_up_a_stop():
@@ -171,7 +192,7 @@ def test_a_second_signal_stops_at_once():
             "POST", CHAT, json=ENDLESS | {"messages": STORY, "stream": True}
         ) as response:
             server.process.send_signal(signal.SIGINT)
-            wait_until(lambda: refuses_connections(server), "the port to close")
+            wait_until(server.refuses_connections, "the port to close")
             server.process.send_signal(signal.SIGINT)
             assert events_of(response)[-1]["error"]["code"] == "unavailable"
         assert server.process.wait(PATIENCE_S) == 130

@@ -39,6 +39,7 @@ from sangam.server.tracking import TrackRequests
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_TURNS_TO_CONNECT = 3  # of the event loop, from accepting a connection to telling its protocol
 _WRITE_TIMEOUTS = 5  # how long a client may read nothing, in units of --read-timeout
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _LINGER_S = 5  # for clients to finish sending or reading, once a stopping server has no work left
@@ -73,19 +74,8 @@ def run_server(llm: AsyncLLM, options: ServerOptions) -> int:
         if options.admin_routes and not (options.admin_key or is_loopback(listener.getsockname()[0])):
             raise ConfigError(f"--enable-admin-routes needs an --admin-key on --host {options.host}")
         app, spools = _assemble(llm, options, limits, files)
-        config = uvicorn.Config(
-            app,
-            http=cast(Any, functools.partial(FastHttp, limits)),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=cast(int, options.keep_alive_timeout),
-        )
-        return asyncio.run(_serve(llm, _HttpServer(config, limits), listener, options.model_name, spools))
+        http = _HttpServer(app, limits, options.keep_alive_timeout)
+        return asyncio.run(_serve(llm, http, listener, options.model_name, spools))
 
 
 def _assemble(
@@ -114,7 +104,19 @@ def _assemble(
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, limits: ConnectionLimits) -> None:
+    def __init__(self, app: ASGIApp, limits: ConnectionLimits, keep_alive_timeout: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http=cast(Any, functools.partial(FastHttp, limits)),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=cast(int, keep_alive_timeout),
+        )
         super().__init__(config)
         self._limits = limits
 
@@ -127,6 +129,14 @@ class _HttpServer(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         self._limits.enforce()
         return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Let accepted connections be set up first: uvicorn would miss them, and they would stay open."""
+        for listener in sockets or []:
+            asyncio.get_running_loop().remove_reader(listener)
+        for _ in range(_TURNS_TO_CONNECT):
+            await asyncio.sleep(0)
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
