@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import shutil
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -198,6 +200,15 @@ def test_a_second_signal_stops_at_once():
         assert server.process.wait(PATIENCE_S) == 130
         assert not is_running(worker["pid"])
         assert "Traceback" not in server.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only on Linux")
+@pytest.mark.parametrize(("policy", "spins"), [({}, 10000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
+def test_a_workers_threads_spin_briefly_unless_the_user_has_chosen(policy, spins, monkeypatch):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    with Server(env=policy | {"OMP_DISPLAY_ENV": "VERBOSE"}) as server:
+        assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", server.log)) == {str(spins)}
 
 
 def test_a_signal_stops_the_workers_that_are_loading():

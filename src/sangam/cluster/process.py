@@ -23,6 +23,15 @@ def guard_process() -> None:
     sys.excepthook = lambda _, error, __: _die(error)
 
 
+def shorten_spinning() -> None:
+    """Have OpenMP's threads sleep soon when they wait. It reads this setting as torch is imported.
+
+    By default they spin for milliseconds, which each operation then loses if another program has a core.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
 def tune_for_steps() -> None:
     """Call this once a rank has loaded its model."""
     gc.freeze()  # a full collection over torch's objects would stall a step

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sangam.cluster.launch import WorkerOptions
+from sangam.cluster.process import shorten_spinning
 from sangam.cluster.wire import is_loopback
 from sangam.core.settings import Settings
 from sangam.models.checkpoint import Checkpoint
@@ -31,6 +32,7 @@ class RankReady:
 
 def import_torch() -> None:
     """Done late, so that a refusal or the server's death is noticed without waiting for it."""
+    shorten_spinning()
     gc.disable()  # the import would set off many full collections
     import sangam.cluster.transfer.endpoint
     import sangam.engine.startup  # noqa: F401

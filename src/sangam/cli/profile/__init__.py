@@ -77,8 +77,10 @@ def profile(
             raise ConfigError(f"the profile {str(output)!r} holds no samples to fit")
     else:
         from sangam.bench.progress import to_stderr
+        from sangam.cluster.process import shorten_spinning
 
         to_stderr(f"loading {model!r}")
+        shorten_spinning()
         from sangam.cli.profile.profiler import measure
 
         measured = measure(settings, seconds, link, to_stderr)
