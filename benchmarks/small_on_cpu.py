@@ -21,6 +21,7 @@ from statistics import mean, median
 import torch
 
 from benchmarks.shapes import CONFIGS
+from sangam.cluster.process import shorten_spinning
 from sangam.core.request.decoding import Decoding
 from sangam.core.settings import Settings
 from sangam.kernels.blocked.allocate import has_onednn, new_blocked
@@ -188,6 +189,7 @@ def main():
         f"Decodes of {BLOCK} rows and prefills of {PROMPT + CANVAS}, on {torch.get_num_threads()} threads",
         flush=True,
     )
+    shorten_spinning()  # as in a worker, for the processes below
     rates, kept = {}, True
     for part in parser.parse_args().parts:
         if part not in RUNS:
