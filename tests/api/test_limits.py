@@ -130,7 +130,8 @@ def test_a_trickle_does_not_extend_the_deadline(hasty, connect):
             assert answer(connection) == (408, "read_timeout")
             trickling.remove(connection)
         for connection in trickling:
-            connection.sendall(b" ")
+            with contextlib.suppress(ConnectionError):  # it may have just been closed, with its answer unread
+                connection.sendall(b" ")
 
 
 @pytest.fixture(scope="module", autouse=True)
