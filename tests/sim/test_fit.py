@@ -2,11 +2,12 @@ import random
 
 import numpy as np
 import pytest
+from msgspec import UNSET, structs
 
 from sangam.core.errors import ConfigError
 from sangam.sim.cost import Heat, StepCost, Work, along
 from sangam.sim.fit import _solve, fit_step_cost
-from sangam.sim.profiles import Sample
+from sangam.sim.profiles import Profile, Sample, load_profile, read_profile, write_profile
 
 TRUTH = StepCost(
     graph_rows=(32, 64, 128, 256, 512, 1024, 2048),
@@ -44,6 +45,41 @@ def test_the_fit_predicts_other_steps_despite_noise_and_stalls():
     assert fitted.gap_s == pytest.approx(TRUTH.gap_s, rel=0.2)
     with pytest.raises(ConfigError, match="a fit needs 20"):
         fit_step_cost(samples[:5], ())
+
+
+def decodes_of(rng, truth, widths):
+    samples = []
+    for index in range(400):
+        count, longest = int(2 ** rng.uniform(0, 6)), rng.randint(400, 4000)
+        passes = [(rng.choice(widths), rng.randint(longest // 2, longest)) for _ in range(count)]
+        rows, pairs = sum(width for width, _ in passes), sum(width * keys for width, keys in passes)
+        work = Work(0, 0, 0, count, rows, pairs, 3 * count)
+        samples.append(Sample(work, True, index, truth.seconds(work, 0) * rng.gauss(1, 0.01)))
+    return samples
+
+
+def test_a_decode_of_two_blocks_may_cost_what_one_of_a_block_does():
+    truth = structs.replace(TRUTH, decode_pair_s=0, decode_key_s=5e-8)
+    fitted = fit_step_cost(decodes_of(random.Random(0), truth, (4, 8)), truth.graph_rows)
+    for width in (4, 8):
+        work = Work(0, 0, 0, 16, 16 * width, 16 * width * 4000, 48)
+        assert fitted.seconds(work, 0) == pytest.approx(0.006 + 16 * 4000 * 5e-8, rel=0.02)
+
+
+@pytest.mark.parametrize("widths", [(32,), (32, 33)])
+def test_decodes_of_one_width_are_charged_by_pairs_so_that_wider_ones_cost_more(widths):
+    fitted = fit_step_cost(decodes_of(random.Random(0), TRUTH, widths), TRUTH.graph_rows)
+    assert fitted.decode_key_s is UNSET
+    assert fitted.decode_pair_s == pytest.approx(TRUTH.decode_pair_s, rel=0.05)
+
+
+@pytest.mark.parametrize(("key_s", "version"), [(UNSET, 1), (0.0, 2), (5e-8, 2)])
+def test_only_a_file_of_version_2_has_a_cost_for_keys(key_s, version, tmp_path):
+    step = structs.replace(TRUTH, decode_key_s=key_s)
+    model = structs.replace(load_profile("h100").models["llada-8b"], described=UNSET, step=step, samples=())
+    write_profile(Profile(2, {"one": model}), path := tmp_path / "profile.json")
+    assert read_profile(path) == Profile(version, {"one": model})
+    assert ("decode_key_s" in path.read_text()) == (version == 2)
 
 
 def test_the_solver_finds_the_best_solution_with_no_negative_part():

@@ -27,6 +27,11 @@ class Work(NamedTuple):
     decode_pairs: Count
     candidates: Count
 
+    @property
+    def decode_keys(self) -> float:
+        """The keys that the decodes read. It is exact if they all have as many rows."""
+        return self.decode_pairs * self.decodes / max(self.decode_rows, 1)
+
 
 def work_of(step: Step) -> Work:
     """That of its ordinary passes, and of their twins under guidance."""
@@ -48,6 +53,8 @@ class StepCost(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     candidates_s: Curve  # the head and the sampler, above their own floor
     prefill_pair_s: Seconds
     decode_pair_s: Seconds
+    # Reading the KV takes as long for one block of rows as for two. Unset where no decodes showed that.
+    decode_key_s: Seconds | msgspec.UnsetType = msgspec.UNSET
     prefill_row_s: Seconds = 0.0  # more for each prefill row; `sangam profile` leaves it at 0
     hot_row_s: Seconds = 0.0  # more for each prefill row at full `Heat`
     gap_s: Seconds = 0.0  # the device waits for the host, when a step was not scheduled ahead
@@ -72,6 +79,7 @@ class StepCost(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             + along(self.candidates_s, candidates)
             + self.prefill_pair_s * prefill_pairs
             + self.decode_pair_s * decode_pairs
+            + (self.decode_key_s * work.decode_keys if self.decode_key_s else 0)
             + (self.prefill_row_s + self.hot_row_s * heat) * prefill_rows
         )
 

@@ -16,6 +16,7 @@ MIN_SAMPLES = 20
 _ROW_KNOTS = (128, 256, 512, 1024, 2048, 4096)
 _CANDIDATE_KNOTS = (128,)
 _SAMPLES_IN_A_SEGMENT = 6
+_UNLIKE_WIDTHS = 1.5  # unless decodes' rows differ this much, a cost for keys is just one for pairs
 _STALL = 2.0  # a step that took this many times its prediction met a compilation or a busy host
 
 
@@ -37,6 +38,9 @@ def fit_step_cost(samples: Sequence[Sample], graph_rows: tuple[int, ...]) -> Ste
         "gap_s": waited,
         "gap_pass_s": waited * (prefills + decodes),
     }
+    widths = decode_rows[decodes > 0] / decodes[decodes > 0]
+    if len(widths) and widths.max() >= _UNLIKE_WIDTHS * widths.min():
+        single["decode_key_s"] = np.array([sample.work.decode_keys for sample in samples])
     ramps = [*_ramps(rows, row_knots), *_ramps(candidates, candidate_knots)]
     features = np.column_stack([*single.values(), np.ones(len(samples)), *ramps])
     solved = _solve_without_stalls(features, np.array([sample.seconds for sample in samples]))

@@ -19,7 +19,7 @@ from sangam.models.config import read_config, spec_from_config
 from sangam.sim.cost import Count, Seconds, StepCost, Work
 from sangam.sim.files import read_versioned
 
-FORMAT_VERSION = 2  # 1 has no `described`, and a file that needs none is still written as that
+FORMAT_VERSION = 2  # 1 lacks `described` and `decode_key_s`. A file with neither is still written as that
 BUNDLED = ("h100", "paper")
 _BUNDLED_FOLDER = Path(__file__).resolve().parents[1] / "data" / "profiles"
 
@@ -132,7 +132,8 @@ def read_profile(path: Path) -> Profile:
 
 
 def write_profile(profile: Profile, path: Path) -> None:
-    version = FORMAT_VERSION if any(model.described for model in profile.models.values()) else 1
+    added = [field for one in profile.models.values() for field in (one.described, one.step.decode_key_s)]
+    version = 1 if all(field is msgspec.UNSET for field in added) else FORMAT_VERSION
     text = json.dumps(msgspec.to_builtins(Profile(version, profile.models)), indent=2)
     # Each list of numbers goes on one line, and so does each sample.
     flat = r"\[[-+.,e\d\s]*\]"
