@@ -22,7 +22,7 @@ from sangam.sim.setup import Setup
 TOLERANCE = 0.03
 MIXTURE = "llada-moe-7b-a1b"
 EXPERTS_US = {32: 265, 128: 287, 512: 324, 2048: 472, 8192: 1441}  # its one layer, by `benchmarks.experts`
-FP8_SATURATED = {"llada-8b": ("sharegpt", 2.59), "dream-7b": ("arxiv", 3.30)}  # of docs/performance.md
+FP8_SATURATED = {"llada-8b": ("sharegpt", 2.59), "dream-7b": ("arxiv", 3.30)}  # requests a second
 CARD = CARDS["h100"]
 
 
