@@ -118,6 +118,10 @@ def test_a_wrong_file_of_specifications_is_refused(changes, cause, tmp_path):
         (["--model", GEMMA, "--cfg-scale", 1], "--cfg-scale masks the prompt"),
         (["--model", SDAR, "--mode", "diffusion"], "--mode is only for Nemotron"),
         (["--model", SDAR, "--tokens-per-pass", 4.5], "a mean from 1.0 to 4.0"),
+        (["--lora-modules", "a=b"], "--lora-modules cannot be simulated"),
+        (["--sampler-file", "mine.py"], "--sampler-file cannot be simulated"),
+        (["--enforce-eager"], "--enforce-eager cannot be simulated"),
+        (["--deterministic"], "--deterministic cannot be simulated"),
     ],
 )
 def test_what_cannot_be_simulated_is_refused_by_name(flags, cause):
@@ -125,9 +129,16 @@ def test_what_cannot_be_simulated_is_refused_by_name(flags, cause):
         report(*flags)
 
 
-def test_adapters_are_refused():
-    with pytest.raises(ConfigError, match="--lora-modules cannot be simulated"):
-        Setup.choose(Settings(lora_modules=["a=b"]))
+@pytest.mark.parametrize("key_s", [msgspec.UNSET, 5e-8])
+def test_a_cost_for_keys_is_doubted_for_wider_decodes_than_were_timed(key_s, tmp_path):
+    described = DescribedModel.of(open_checkpoint(Settings(model=SDAR, load_format="dummy")))
+    measured = load_profile("h100").models["llada-8b"]
+    step = msgspec.structs.replace(measured.step, decode_key_s=key_s)
+    model = msgspec.structs.replace(measured, described=described, step=step, samples=())
+    write_profile(Profile(2, {"sdar": model}), path := tmp_path / "profile.json")
+    flags = [], ["--block-length", 4], ["--block-length", 32], ["--dummy-acceptance", 0.6]
+    doubted = ["more rows than" in str(report("--profile", path, *one)) for one in flags]
+    assert doubted == [False, False, bool(key_s), bool(key_s)]
 
 
 @pytest.mark.parametrize(("quantization", "tokens"), [(None, 112_384), ("fp8", 125_696)])

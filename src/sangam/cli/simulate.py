@@ -24,6 +24,10 @@ _REQUEST = (
     *("block_length", "cache", "refresh_interval", "suffix_window", "reuse_prompt", "grow_canvas"),
     *("mode", "editing_threshold", "max_post_steps", "cfg_scale"),
 )
+# Taken only so that `Setup` can say why they are refused.
+_REFUSED = flags_named(("lora_modules", "sampler_file", "enforce_eager", "deterministic"))
+for _option in _REFUSED:
+    _option.hidden = True
 PROFILE_OPTIONS = (
     click.Option(
         ["--model"],
@@ -63,6 +67,7 @@ PROFILE_OPTIONS = (
         "attention.",
     ),
     *flags_named((*_MODEL, *_REQUEST)),
+    *_REFUSED,
 )
 jobs_option = click.option(
     "--jobs", type=int, help="Processes to use. By default one for each core, up to 8."

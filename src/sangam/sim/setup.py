@@ -32,6 +32,10 @@ from sangam.sim.sources import Estimate, find_costs
 
 DEFAULT_MAX_MODEL_LEN = 8192  # of a measured model with full attention
 _NOT_SIMULATED = ("lora_modules", "sampler_file", "enforce_eager", "deterministic")
+_WIDER = (
+    "These decodes have more rows than those that the profile timed, so their attention may take longer "
+    "than simulated. Compare with an estimate, by leaving out --profile."
+)
 _ALWAYS_SHOWN = ("token_budget",)
 _SHOWN_WITH_PREFILL_WORKERS = ("prefill_token_budget", "overflow_threshold")
 
@@ -65,7 +69,7 @@ class Setup:
             setup = replace(setup, profile=structs.replace(setup.profile, tokens_per_pass=tokens_per_pass))
         setup._check_speculation()
         setup.usual_decoding()
-        return setup
+        return replace(setup, notes=(*setup.notes, _WIDER)) if setup._decodes_are_wider() else setup
 
     @property
     def estimated(self) -> bool:
@@ -181,6 +185,13 @@ class Setup:
             return None
         settings = replace(self.settings, load_format="dummy")
         return choose_limits(settings, self.checkpoint.spec, self.profile.on_gpu)
+
+    def _decodes_are_wider(self) -> bool:
+        """Than those of a profile that charges them by their keys, and so not for each further row."""
+        if isinstance(self.profile, Estimate) or not self.profile.step.decode_key_s:
+            return False
+        timed = replace(self, params=SamplingParams()).usual_decoding().block_length
+        return self.usual_decoding().block_length > timed or self.settings.dummy_acceptance is not None
 
     def _check_speculation(self) -> None:
         speculation, acceptance = self.settings.speculation, self.settings.dummy_acceptance

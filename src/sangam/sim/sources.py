@@ -132,9 +132,8 @@ def _estimated(
         f"Tensor parallelism is unchecked: its sums are taken to move at {link / 1e9:.3g} GB/s.": ranks > 1,
         "How many experts a pass reads depends on the weights. It is assumed, so with a few requests at a "
         "time this estimate can be off by a factor of two.": spec.gating and spec.method != "denoise",
-        "Experts with packed weights have run a quarter slower than their estimate.": (
-            spec.gating and matrices.unpacking
-        ),
+        "Experts with packed weights have run a quarter slower than their estimate, and have taken 0.7 GB "
+        "more memory.": spec.gating and matrices.unpacking,
     }
     notes = estimate.source, *(doubt for doubt, applies in doubts.items() if applies)
     return Costs(name, ESTIMATE, estimate, settings, checkpoint, notes)
